@@ -1,0 +1,152 @@
+"""Lets the official fairseq 0.12.2 be imported on Python 3.11 and later.
+
+`fairseq-train` imports fairseq before it reads `--user-dir`, so these mends can't live in the plugin.
+`alibi_startup.pth` calls `arm()` as the interpreter starts; nothing more happens until fairseq, hydra or
+antlr4 is imported. Set ALIBI_NO_STARTUP_HOOK=1 to switch it off.
+
+Every Python process in the environment loads this file, so it imports only what `site` already has.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+PLUGIN = "alibi_plugin"
+
+
+def arm() -> None:
+    switched_off = os.environ.get("ALIBI_NO_STARTUP_HOOK", "") not in ("", "0")
+    if not switched_off and _Finder not in sys.meta_path:
+        sys.meta_path.insert(0, _Finder)
+
+
+class _Finder:
+    """Finds the few faulty modules as Python would, and gives them a loader that mends them."""
+
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if (
+            sys.meta_path[0] is not _Finder
+        ):  # pytest, for one, puts a finder first that would load hydra itself
+            sys.meta_path[:] = [_Finder, *(finder for finder in sys.meta_path if finder is not _Finder)]
+        if name not in _BEFORE_IMPORT and name not in _AFTER_IMPORT:
+            return None
+        for finder in sys.meta_path[1:]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                spec.loader = spec.loader and _MendingLoader(spec.loader)  # type: ignore[assignment]
+                return spec
+        return None
+
+
+class _MendingLoader:
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        if before := _BEFORE_IMPORT.get(module.__name__):
+            before(module)
+        self._loader.exec_module(module)
+        if after := _AFTER_IMPORT.get(module.__name__):
+            after(module)
+
+
+def _allow_dataclass_defaults(module: "ModuleType") -> None:
+    """Python 3.11 refuses unhashable defaults, and these modules use their own dataclasses as defaults.
+
+    The module gets a private `import`, so the real `dataclasses` is never altered.
+    """
+    import builtins
+    import dataclasses
+    from types import SimpleNamespace
+
+    def hashable_dataclass(cls: "Any" = None, **options: "Any") -> "Any":
+        if cls is None:
+            return lambda cls: hashable_dataclass(cls, **options)
+        cls = dataclasses.dataclass(cls, **options)
+        cls.__hash__ = cls.__hash__ or object.__hash__
+        return cls
+
+    stand_in = SimpleNamespace(**{**vars(dataclasses), "dataclass": hashable_dataclass})
+
+    def private_import(name: str, *args: "Any", **kwargs: "Any") -> "Any":
+        return stand_in if name == "dataclasses" else builtins.__import__(name, *args, **kwargs)
+
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": private_import}
+
+
+def _supply_typing_io(module: "ModuleType") -> None:
+    """antlr4 4.8 imports `typing.io`, which Python 3.13 removed."""
+    import typing
+
+    stand_in = type(sys)("typing.io")
+    vars(stand_in).update(TextIO=typing.TextIO)
+    sys.modules.setdefault("typing.io", stand_in)
+
+
+def _supply_find_module(module: "ModuleType") -> None:
+    """hydra 1.0 loads its plugins with `find_module`, which Python 3.12 removed."""
+    import importlib
+    import pkgutil
+    from types import SimpleNamespace
+
+    finder = SimpleNamespace(find_module=lambda name: SimpleNamespace(load_module=importlib.import_module))
+
+    def walk_packages(*args: "Any", **kwargs: "Any") -> "Iterator[tuple[Any, str, bool]]":
+        return ((finder, found.name, found.ispkg) for found in pkgutil.walk_packages(*args, **kwargs))
+
+    if sys.version_info >= (3, 12):
+        vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
+
+
+def _accept_plugin_as_user_dir(module: "ModuleType") -> None:
+    """fairseq wants a user dir to be a path from the working folder, and not yet imported."""
+    import_user_module = module.import_user_module
+
+    def import_user_module_or_plugin(args: "Any") -> None:
+        user_dir = getattr(args, "user_dir", None)
+        if user_dir is None:
+            return
+        folder = os.path.realpath(user_dir)
+        if os.path.basename(folder) == PLUGIN and os.path.isfile(os.path.join(folder, "__init__.py")):
+            _import_plugin_from(folder)
+        elif os.path.normpath(user_dir) == PLUGIN:
+            __import__(PLUGIN)
+        else:
+            import_user_module(args)
+
+    vars(module)["import_user_module"] = import_user_module_or_plugin
+
+
+def _import_plugin_from(folder: str) -> None:
+    import importlib.util
+    import warnings
+
+    found = importlib.util.find_spec(PLUGIN)
+    default = os.path.dirname(os.path.realpath(found.origin)) if found and found.origin else None
+    if default != folder and PLUGIN in sys.modules:
+        warnings.warn(f"{PLUGIN} was already imported from {default}; {folder} is not used", stacklevel=1)
+    elif default != folder:
+        sys.path.insert(0, os.path.dirname(folder))
+    __import__(PLUGIN)
+
+
+_BEFORE_IMPORT = {
+    "antlr4": _supply_typing_io,
+    "fairseq.dataclass.configs": _allow_dataclass_defaults,
+    "fairseq.models.transformer.transformer_config": _allow_dataclass_defaults,
+    "hydra.conf": _allow_dataclass_defaults,
+}
+_AFTER_IMPORT = {
+    "fairseq.utils": _accept_plugin_as_user_dir,
+    "hydra.core.plugins": _supply_find_module,
+}

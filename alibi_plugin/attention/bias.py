@@ -1,0 +1,87 @@
+"""ALiBi's slopes, and biases that depend on the distance from query to key.
+
+Biases always come from the distance i − j. Adding slope × j is equal on paper, but in half precision it rounds
+the nearest keys, which matter most, to the same value.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from alibi_plugin.attention.memo import memoized
+from alibi_plugin.errors import UserError
+
+Slopes = Tensor | Sequence[float]
+
+
+@dataclass(frozen=True)
+class DistanceBias:
+    """What each head adds to the score of a key 0, 1, 2… tokens before the query."""
+
+    table: Tensor  # (H, at least S)
+    slopes: tuple[float, ...] | None = None  # given when table is −slope × distance, which bounds the reach
+
+
+def geometric_slopes(heads: int) -> tuple[float, ...]:
+    """The paper's slopes. A head count between two powers of two borrows every other slope of the larger."""
+    if heads < 1:
+        raise UserError(f"attention needs at least one head, not {heads}")
+    power = 1 << (heads.bit_length() - 1)
+    steps = [*range(2, 2 * power + 1, 2), *range(1, 2 * (heads - power), 2)]
+    return tuple(2 ** (-4 * step / power) for step in steps)
+
+
+def alibi_slopes(heads: int) -> Tensor:
+    """The paper's slopes for any number of heads, (H,) in float32."""
+    return torch.tensor(geometric_slopes(heads), dtype=torch.float32)
+
+
+def linear_bias(slopes: Slopes, length: int, device: torch.device, dtype: torch.dtype) -> DistanceBias:
+    """−slope × distance, in at least float32. Cached, unless the slopes need a gradient."""
+    values = _as_floats(slopes)
+    dtype = torch.promote_types(dtype, torch.float32)
+    capacity = 1 << (length - 1).bit_length()  # so that a growing length seldom misses the cache
+
+    def table(rates: Tensor) -> Tensor:
+        return -rates[:, None] * torch.arange(capacity, device=device, dtype=dtype)
+
+    if isinstance(slopes, Tensor) and slopes.requires_grad:
+        return DistanceBias(table(slopes.to(device, dtype)), values)
+    key = ("table", values, capacity, device, dtype)
+    return DistanceBias(
+        memoized(key, lambda: table(torch.tensor(values, device=device, dtype=dtype))), values
+    )
+
+
+def alibi_bias(slopes: Slopes, length: int) -> Tensor:
+    """The paper's matrix, (H, length, length): −slope × (i − j), and −∞ for later keys. Cached."""
+    if length < 1:
+        raise UserError(f"the length must be at least 1, not {length}")
+    rates = torch.as_tensor(slopes)
+    bias = linear_bias(slopes, length, rates.device, rates.dtype)
+
+    def matrix() -> Tensor:
+        distance = distances(length, length, rates.device)
+        return bias.table[:, distance.clamp(min=0)].masked_fill(distance < 0, -math.inf)
+
+    if bias.table.requires_grad:
+        return matrix()
+    return memoized(("matrix", bias.slopes, length, rates.device, bias.table.dtype), matrix)
+
+
+def distances(queries: int, keys: int, device: torch.device) -> Tensor:
+    """(T, S): how far each key lies before each query; negative for later keys."""
+    positions = torch.arange(keys, device=device)
+    return positions[keys - queries :, None] - positions
+
+
+def _as_floats(slopes: Slopes) -> tuple[float, ...]:
+    if isinstance(slopes, Tensor) and slopes.dim() != 1:
+        raise UserError(f"slopes must have shape (heads,), not {tuple(slopes.shape)}")
+    values = tuple(map(float, slopes.tolist() if isinstance(slopes, Tensor) else slopes))
+    if not all(map(math.isfinite, values)):
+        raise UserError(f"slopes must be finite, not {list(values)}")
+    return values

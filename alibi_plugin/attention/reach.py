@@ -1,0 +1,76 @@
+"""How far back each head can matter, proved from the actual tensors in O(S·D).
+
+No score exceeds ‖q‖·max‖k‖/√D. Let G be the most by which that exceeds the log of a query's softmax
+denominator. Then its keys at distance R or more together weigh at most exp(G − m·R) / (1 − e^(−m)) for slope m.
+Skipping a total weight below ε moves the output by at most 2ε·max‖v‖.
+
+The denominator is at least the term of the query's own key. It is also at least n·exp(mean score) over any n
+visible keys (Jensen's inequality), which is the better bound for flat heads.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+EPSILON = 2.0**-24
+_EPSILON_FLOAT64 = 2.0**-53
+
+_BLOCK = 64  # n
+_MIN_QUERIES_FOR_BLOCKS = 2048
+_PRODUCT_ELEMENTS = 2**17  # a larger temporary costs more in page faults than in arithmetic
+
+
+@torch.no_grad()
+def largest_key_norm(k: Tensor, v: Tensor) -> Tensor:
+    """(B, H): the largest ‖k‖. Not finite if any key or value isn't, so that such a head skips nothing."""
+    dtype = torch.promote_types(k.dtype, torch.float32)
+    norm = torch.linalg.vector_norm(k, dim=-1, dtype=dtype).amax(-1)
+    return norm + 0 * v.sum((-2, -1), dtype=dtype)
+
+
+@torch.no_grad()
+def head_reach(
+    q: Tensor, k: Tensor, key_norm: Tensor, slopes: tuple[float, ...], sees_neighbours: bool = False
+) -> list[float]:
+    """For each head, the distance from which keys can be skipped; infinite where nothing can be proved.
+
+    `sees_neighbours` promises that no padding or window hides any query's last 128 keys.
+    """
+    q, own_keys = q.to(key_norm.dtype), k[:, :, -q.size(2) :].to(key_norm.dtype)
+    epsilon = _EPSILON_FLOAT64 if q.dtype == torch.float64 else EPSILON
+    best = torch.linalg.vector_norm(q, dim=-1) * key_norm[..., None]  # (B, H, T)
+    gaps = _largest(best - _dot(q, own_keys), q)
+    reaches = [_reach(gap, slope, epsilon) for gap, slope in zip(gaps, slopes, strict=True)]
+    if not sees_neighbours or not _MIN_QUERIES_FOR_BLOCKS <= q.size(2) == k.size(2):
+        return reaches
+    for head, (gap, slope) in enumerate(zip(_gaps_to_previous_block(q, own_keys, best), slopes, strict=True)):
+        gap += 1.5 * _BLOCK * slope - math.log(_BLOCK)  # the block's mean distance is below 1.5n
+        if math.isfinite(reaches[head]):
+            reaches[head] = min(reaches[head], max(2 * _BLOCK, _reach(gap, slope, epsilon)))
+    return reaches
+
+
+def _gaps_to_previous_block(q: Tensor, k: Tensor, best: Tensor) -> list[float]:
+    """Leaves out the first queries, which have no whole block before them and no key 2n away."""
+    start = q.size(2) % _BLOCK
+    q, k, best = (x[:, :, start:].unflatten(2, (-1, _BLOCK)) for x in (q, k, best))
+    mean_scores = _dot(q[:, :, 1:], k[:, :, :-1].mean(3, keepdim=True))
+    return _largest((best[:, :, 1:] - mean_scores).flatten(2), q)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    step = a.size(2) if a.is_cuda else max(1, _PRODUCT_ELEMENTS * a.size(2) // a.numel())
+    return torch.cat(
+        [(x * y).sum(-1) for x, y in zip(a.split(step, 2), b.split(step, 2), strict=True)], dim=2
+    )
+
+
+def _largest(gaps: Tensor, q: Tensor) -> list[float]:
+    return (gaps.amax((0, 2)) / math.sqrt(q.size(-1))).tolist()
+
+
+def _reach(gap: float, slope: float, epsilon: float) -> float:
+    if slope <= 0 or not math.isfinite(gap):
+        return math.inf
+    return max(1.0, (gap - math.log(epsilon) - math.log(-math.expm1(-slope))) / slope)

@@ -1,0 +1,78 @@
+"""`alibi-lm`. Each subcommand's file parses, calls and prints, and imports the heavy work only in `run`."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import NoReturn
+
+from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+
+SUBCOMMANDS = ("demo", "prepare", "eval", "generate", "compare", "convert")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
+
+
+class _LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return ("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    _log_to_stderr()
+    # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with out_of_memory_advice("the lengths or the batch size"):
+            args.run(args)
+    except UserError as error:
+        return _fail(args, str(error))
+    except BrokenPipeError:  # as in `alibi-lm eval … | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(args, f"{where}{error.strerror or first_line(error)}; check the path and the free space")
+    except KeyboardInterrupt:
+        print(f"alibi-lm {args.command}: interrupted", file=sys.stderr)
+        return 130
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="alibi-lm", description="Train language models on short inputs and use them on long ones."
+    )
+    parser.add_argument("--version", action="version", version=version("alibi-plugin"))
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="SUBCOMMAND")
+    for name in SUBCOMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run)
+    return parser
+
+
+def _log_to_stderr() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_LogFormat())
+    # Before fairseq is imported, which would otherwise switch every library's INFO lines on.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("alibi_plugin").setLevel(
+        logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR
+    )
+
+
+def _fail(args: argparse.Namespace, message: str) -> int:
+    print(f"alibi-lm {args.command}: error: {message}", file=sys.stderr)
+    return 1

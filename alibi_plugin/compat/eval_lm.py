@@ -1,0 +1,106 @@
+"""`fairseq-eval-lm` prints the perplexity of the whole split, with the context that was asked for, or fails."""
+
+import inspect
+from typing import Any
+
+import numpy as np
+import torch
+from fairseq.data import LMContextWindowDataset
+from fairseq.data.indexed_dataset import MMapIndexedDataset
+from fairseq.sequence_scorer import SequenceScorer
+from fairseq.tasks.language_modeling import LanguageModelingTask
+
+from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.limits import check_length
+
+
+@mend(LanguageModelingTask, "__init__", expects="self.targets = targets")
+def _check_tokens_per_sample(original: Function, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+    """By now `fairseq-eval-lm` has subtracted the context window from it."""
+    length = getattr(args, "tokens_per_sample", 1)
+    if length < 1:
+        raise UserError("--tokens-per-sample must be at least 1, and above any --context-window")
+    check_length(length, "--tokens-per-sample")
+    original(self, args, *more, **kwargs)
+
+
+@mend(LanguageModelingTask, "eval_lm_dataloader", expects="ignore_invalid_inputs=True")
+def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(self, *args, **kwargs)
+    call.apply_defaults()
+    given = call.arguments
+    context = given["context_window"]
+    if given["num_shards"] > 1:
+        raise UserError(
+            "fairseq-eval-lm would print one shard's perplexity; use one process, or `alibi-lm eval`"
+        )
+    if context < 0 or (context and self.args.add_bos_token):
+        raise UserError("--context-window can't be negative or go with --add-bos-token; remove it")
+    longest = int(given["dataset"].sizes.max()) + context + int(self.args.add_bos_token)
+    if given["max_positions"] and longest > given["max_positions"]:
+        raise UserError(
+            f"this model takes {given['max_positions']} tokens, and samples have up to {longest}; "
+            "lower --tokens-per-sample with --sample-break-mode none, or use `alibi-lm eval`"
+        )
+    _check_covers_split(given["dataset"], self.source_dictionary.pad())
+    if given["max_tokens"]:
+        given["max_tokens"] = max(given["max_tokens"], longest)
+    if context:  # each worker would carry on from its own last batch
+        given["num_workers"] = min(given["num_workers"], 1)
+    return original(*call.args, **call.kwargs)
+
+
+def _check_covers_split(samples: Any, pad: int) -> None:
+    lines = samples
+    while hasattr(lines, "dataset"):
+        lines = lines.dataset
+    covered, tokens = (int(np.sum(each.sizes, dtype=np.int64)) for each in (samples, lines))
+    if covered != tokens:
+        raise UserError(
+            f"only {covered:,} of the split's {tokens:,} tokens would be scored; "
+            "use --sample-break-mode none, without --shorten-method"
+        )
+    if isinstance(lines, MMapIndexedDataset):
+        has_pad = (np.frombuffer(lines._bin_buffer, lines._index.dtype) == pad).any()
+    else:
+        has_pad = any(lines[index].eq(pad).any() for index in range(len(lines)))
+    if has_pad:
+        raise UserError(
+            "the split has the word <pad>, which would never be scored; replace it and prepare it again"
+        )
+
+
+@mend(LMContextWindowDataset, "num_tokens", expects="return self.dataset.num_tokens(index)")
+def _count_the_context(original: Function, self: Any, index: int) -> int:
+    """Batches are filled by this count, so without the context a small stride makes them enormous."""
+    return int(original(self, index)) + self.context_window
+
+
+@mend(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
+def _score_in_bounded_memory(
+    original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any
+) -> Any:
+    """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
+    with out_of_memory_advice("--max-tokens or --tokens-per-sample"), torch.no_grad():
+        if len(models) == 1 and hasattr(models[0], "target_log_probs"):
+            hypotheses = _hypotheses(models[0].eval(), sample, self.pad)
+        else:
+            hypotheses = original(self, models, sample, **kwargs)
+    if not torch.cat([each["positional_scores"] for (each,) in hypotheses]).isfinite().all():
+        raise UserError(
+            "some tokens have no finite loss; the model has diverged, or needs scoring without --fp16"
+        )
+    return hypotheses
+
+
+def _hypotheses(model: Any, sample: Any, pad: int) -> list[list[dict[str, Any]]]:
+    log_probs = model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"])
+    rows = [
+        (target[target != pad], row[target != pad])
+        for target, row in zip(sample["target"], log_probs, strict=True)
+    ]
+    unused = {"attention": None, "alignment": None}
+    return [
+        [{"tokens": tokens, "score": row.mean(), "positional_scores": row, **unused}] for tokens, row in rows
+    ]

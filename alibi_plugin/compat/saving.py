@@ -1,0 +1,68 @@
+"""Every name of a checkpoint is written whole or not at all, and its dictionary is put beside it."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from fairseq import checkpoint_utils
+from fairseq.file_io import PathManager
+from fairseq.trainer import Trainer
+
+from alibi_plugin.compat.dictionaries import vocabulary_of
+from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
+from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.files import written_aside
+from alibi_plugin.vocabulary import DICTIONARY
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _saving(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
+        cause = first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
+        raise UserError(
+            f"could not write {name} ({cause}); earlier checkpoints are whole, so free some space and run again"
+        ) from None
+
+
+@mend(checkpoint_utils, "torch_persistent_save", expects='filename + ".tmp"')
+def _save_whole(original: Function, obj: Any, filename: str, async_write: bool = False) -> None:
+    if async_write or "://" in filename:
+        original(obj, filename, async_write)
+        return
+    with _saving(filename), written_aside(Path(filename)) as aside, aside.open("wb") as file:
+        torch.save(obj, file)
+
+
+def _copy_whole(source: str, destination: str, overwrite: bool) -> bool:
+    """fairseq copies straight over checkpoint_last.pt, so a kill just then would empty it."""
+    if "://" in destination:
+        return PathManager.copy(source, destination, overwrite=overwrite)
+    with _saving(destination), written_aside(Path(destination)) as aside:
+        shutil.copyfile(source, aside)
+    return True
+
+
+substitute(
+    checkpoint_utils, "PathManager", Overlay(PathManager, copy=_copy_whole), expects="PathManager.copy("
+)
+
+
+@mend(Trainer, "save_checkpoint", expects="self.should_save_checkpoint_on_current_rank")
+def _save_vocabulary_too(original: Function, self: Any, filename: str, extra_state: Any) -> Any:
+    vocabulary, folder = vocabulary_of(self.task), Path(filename).parent
+    if vocabulary and self.is_data_parallel_master and "://" not in filename:
+        existing = folder / DICTIONARY
+        if existing.is_file() and existing.read_bytes() != vocabulary.files[DICTIONARY]:
+            logger.warning("%s belongs to other data, and is left as it is", existing)
+        else:
+            with _saving(existing):
+                vocabulary.save(folder)
+    return original(self, filename, extra_state)

@@ -1,0 +1,62 @@
+"""Training stops early, and with a reason, where fairseq would fail obscurely or carry on."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from fairseq.criterions.adaptive_loss import AdaptiveLoss
+from fairseq.models.ema.ema import EMA
+from fairseq.tasks.language_modeling import LanguageModelingTask
+from fairseq.trainer import Trainer
+
+from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+
+_BATCH_SETTINGS = "--max-tokens (and raise --update-freq to match), or add --checkpoint-activations"
+
+
+@mend(Trainer, "__init__", expects="self._criterion = criterion")
+def _check_setup(
+    original: Function, self: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any
+) -> None:
+    original(self, cfg, task, model, criterion, *args)
+    if self.cfg.common.tensorboard_logdir and not (find_spec("tensorboard") or find_spec("tensorboardX")):
+        raise UserError("--tensorboard-logdir would write nothing; run: pip install tensorboard")
+    if self.cfg.distributed_training.zero_sharding != "none" and not find_spec("fairscale"):
+        raise UserError("--zero-sharding needs fairscale; run: pip install fairscale")
+    if self.cfg.checkpoint.write_checkpoints_asynchronously:
+        raise UserError("--write-checkpoints-asynchronously can leave half a checkpoint; remove it")
+    if isinstance(criterion, AdaptiveLoss) and getattr(model.decoder, "adaptive_softmax", None) is None:
+        raise UserError(
+            "--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy"
+        )
+
+
+@mend(Trainer, "train_step", expects="attempting to recover from OOM")
+def _stop_instead_of_skipping(original: Function, self: Any, samples: Any, raise_oom: bool = True) -> Any:
+    """fairseq drops each batch that runs out of memory, which quietly changes the training data."""
+    try:
+        with out_of_memory_advice(_BATCH_SETTINGS):
+            return original(self, samples, raise_oom=True)
+    except FloatingPointError as error:
+        raise UserError(
+            f"training diverged at update {self.get_num_updates() + 1} ({first_line(error).rstrip('.')}); "
+            "lower --lr, or set --clip-norm, and resume from the last checkpoint"
+        ) from error
+
+
+@mend(LanguageModelingTask, "valid_step", expects="criterion(model, sample)")
+def _check_validation_loss(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A NaN compares as neither better nor worse, and so would spoil checkpoint_best.pt."""
+    with out_of_memory_advice("--max-tokens-valid"):
+        loss, sample_size, log = original(*args, **kwargs)
+    if not torch.isfinite(loss).all():
+        raise UserError("the validation loss is not finite; lower --lr, or use --bf16 instead of --fp16")
+    return loss, sample_size, log
+
+
+@mend(EMA, "restore", expects="strict=False")
+def _keep_version_keys(original: Function, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
+    """Without them the adaptive softmax refuses to load, and a decoder drops its final norm."""
+    versions = {name: value for name, value in self.model.state_dict().items() if "version" in name}
+    original(self, versions | state_dict, *args, **kwargs)

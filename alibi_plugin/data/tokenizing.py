@@ -1,0 +1,80 @@
+"""Tokenizes whole chunks in worker processes. Each chunk numbers its own symbols, so workers share nothing."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+
+from alibi_plugin.data.spool import Span
+from alibi_plugin.data.tokenizers import Tokenizer
+from alibi_plugin.errors import UserError
+
+CHUNK_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    symbols: list[str]
+    ids: np.ndarray  # indices into `symbols`
+    words: int  # between white space, and one for each line end, as WikiText counts
+    size: int  # bytes of UTF-8
+
+
+def tokenize(tokenizer: Tokenizer, text: str) -> Tokenized:
+    tokens = tokenizer.tokenize(text)
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    ids = np.fromiter(map(numbers.__getitem__, tokens), np.uint32, len(tokens))
+    words = len(tokens) if tokenizer.pretokenized else len(text.split()) + text.count("\n")
+    return Tokenized(list(numbers), ids, words, len(text.encode()))
+
+
+def tokenize_spans(tokenizer: Tokenizer, spans: list[Span], workers: int) -> Iterator[Tokenized]:
+    """In order, with a few chunks in flight at a time."""
+    chunks = (chunk for span in spans for chunk in span.cut(CHUNK_BYTES))
+    if workers == 1 or sum(span.size for span in spans) <= 2 * CHUNK_BYTES:
+        yield from (tokenize(tokenizer, chunk.read()) for chunk in chunks)
+        return
+    # Spawned: a forked worker would inherit the destination's lock.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, _start_worker, (tokenizer,)) as pool:
+        pending: deque[Future[Tokenized]] = deque()
+        try:
+            for chunk in chunks:
+                pending.append(pool.submit(_tokenize_in_worker, chunk))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            while pending:
+                yield pending.popleft().result()
+        except BrokenProcessPool:
+            raise UserError(
+                "a tokenizing worker died, probably for lack of memory; lower --workers"
+            ) from None
+
+
+_worker_tokenizer = Tokenizer()
+
+
+def _start_worker(tokenizer: Tokenizer) -> None:
+    global _worker_tokenizer
+    _worker_tokenizer = tokenizer
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it, once
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _tokenize_in_worker(chunk: Span) -> Tokenized:
+    return tokenize(_worker_tokenizer, chunk.read())

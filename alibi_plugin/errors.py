@@ -1,0 +1,24 @@
+"""The one exception for mistakes that a user can mend."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class UserError(ValueError):
+    """Its message is one line with cause and remedy, which the commands print without a traceback."""
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@contextmanager
+def out_of_memory_advice(setting: str) -> Iterator[None]:
+    """Turns running out of memory, on any device, into the name of the setting to lower."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        signs = ("out of memory", "can't allocate memory", "bad_alloc")
+        if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
+            raise UserError(f"out of memory; lower {setting}") from error
+        raise

@@ -1,0 +1,1 @@
+"""From a checkpoint and a stream of tokens to perplexities, tables and plots."""

@@ -1,0 +1,70 @@
+"""One row of results, and the files that hold them."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.files import write_json
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """One checkpoint at one length. docs/evaluation.md describes the fields."""
+
+    checkpoint: str
+    position: str
+    train_length: int
+    length: int
+    stride: int | None  # None for a stream
+    data: str = ""
+    dtype: str = "float32"
+    attention_window: int | None = None
+    interpolated_slopes: bool = False
+    tokens: int = 0
+    nll: float | None = None  # None where the model can't take this length; `note` says why
+    perplexity: float | None = None
+    tokens_per_second: float | None = None
+    interval: tuple[float, float] | None = None
+    ratio_to_first: float | None = None
+    ratio_interval: tuple[float, float] | None = None
+    word_perplexity: float | None = None
+    bits_per_byte: float | None = None
+    unknown_rate: float | None = None
+    loss_by_position: list[dict[str, float]] = field(default_factory=list, repr=False)
+    note: str = ""
+    losses: np.ndarray | None = field(
+        default=None, repr=False, compare=False
+    )  # each token's; not in the JSON
+
+    @property
+    def mode(self) -> str:
+        if self.stride is None:
+            return "stream"
+        return "non-overlapping" if self.stride == self.length else f"stride {self.stride}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "losses"} | {
+            "mode": self.mode
+        }
+
+
+def write_results(path: Path, results: list[Result], complete: bool = True, **more: Any) -> None:
+    rows = [result.as_json() for result in results]
+    write_json(path, {"format_version": FORMAT_VERSION, "complete": complete, "results": rows, **more})
+
+
+def read_results(path: Path) -> list[Result]:
+    content = json.loads(path.read_bytes())
+    if content["format_version"] > FORMAT_VERSION:
+        raise UserError(f"{path} comes from a later release; upgrade this one")
+    names = {each.name for each in fields(Result)}
+    rows = [{name: value for name, value in row.items() if name in names} for row in content["results"]]
+    for row in rows:
+        row |= {name: tuple(row[name]) for name in ("interval", "ratio_interval") if row[name]}
+    return [Result(**row) for row in rows]

@@ -1,0 +1,131 @@
+"""Scores checkpoints at several lengths, one row at a time."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from alibi_plugin.data.corpus import TokenStream
+from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.evaluation.protocol import Protocol
+from alibi_plugin.evaluation.ranks import Ranks
+from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, window_losses
+from alibi_plugin.evaluation.statistics import exp_mean_interval, loss_by_position
+from alibi_plugin.evaluation.windows import context_sizes
+from alibi_plugin.models.decoder import AlibiDecoder
+from alibi_plugin.models.loading import Checkpoint
+from alibi_plugin.positions import position_class
+from alibi_plugin.progress import progress
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_EXPONENT = 709  # of a float
+
+
+def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
+    """Everything that can be refused before any scoring starts."""
+    config, path = checkpoint.config, checkpoint.path
+    method = position_class(config.position)
+    protocol.lengths_for(config.tokens_per_sample)
+    if config.add_bos_token:
+        raise UserError(
+            f"{path} expects <s> before each window; score it with fairseq-eval-lm --add-bos-token"
+        )
+    if protocol.stream and method.absolute:
+        raise UserError(
+            f"--stream needs relative positions, and {path} is {config.position}; use --stride instead"
+        )
+    if protocol.interpolate_slopes and not method.has_slopes:
+        raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """One loaded model on one text."""
+
+    name: str
+    decoder: AlibiDecoder
+    stream: TokenStream
+    protocol: Protocol
+    ranks: Ranks
+    show_progress: bool = False
+
+    def __iter__(self) -> Iterator[Result]:
+        config = self.decoder.config
+        for length in self.protocol.lengths_for(config.tokens_per_sample):
+            row = Result(
+                checkpoint=self.name,
+                position=config.position,
+                train_length=config.tokens_per_sample,
+                length=length,
+                stride=self.protocol.stride_at(length),
+                data=self.stream.name,
+                dtype=str(self.decoder.version.dtype).removeprefix("torch."),
+                attention_window=config.attention_window,
+                interpolated_slopes=self.protocol.interpolate_slopes,
+            )
+            try:
+                self.decoder.check_length(length)
+            except UserError as refusal:
+                yield replace(row, note=str(refusal))
+            else:
+                yield self._scored(row)
+
+    def _scored(self, row: Result) -> Result:
+        tokens = len(self.stream.ids)
+        if row.length > tokens:
+            row = replace(
+                row, note=f"the text has only {tokens:,} tokens, so no window is {row.length:,} long"
+            )
+        started = time.perf_counter()
+        losses = self._losses(row)
+        seconds = time.perf_counter() - started
+        total = float(losses.sum(dtype=np.float64))
+        if not total / tokens < _LARGEST_EXPONENT:
+            remedy = "the model has diverged" if row.dtype == "float32" else "try --dtype float32"
+            raise UserError(f"{self.name} gives no finite perplexity at length {row.length}; {remedy}")
+        words, size = self.stream.words, self.stream.size
+        return replace(
+            row,
+            tokens=tokens,
+            nll=total / tokens,
+            perplexity=math.exp(total / tokens),
+            tokens_per_second=tokens / seconds,
+            interval=exp_mean_interval(losses),
+            word_perplexity=math.exp(total / words) if words and total / words < _LARGEST_EXPONENT else None,
+            bits_per_byte=total / size / math.log(2) if size else None,
+            unknown_rate=float(np.mean(self.stream.ids == self.decoder.dictionary.unk())),
+            loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
+            losses=losses,
+        )
+
+    def _losses(self, row: Result) -> np.ndarray:
+        decoder, ids = self.decoder, self.stream.ids
+        batch_tokens = self.protocol.batch_tokens or batch_tokens_for(decoder)
+        decoder.embed_positions.interpolate(
+            max(1, row.length / row.train_length) if row.interpolated_slopes else 1
+        )
+        try:
+            with (
+                progress(f"{row.position} at {row.length}", len(ids), self.show_progress) as advance,
+                out_of_memory_advice("--max-tokens" if batch_tokens > row.length else "--lengths"),
+            ):
+                if row.stride is None:
+                    return stream_losses(decoder, ids, row.length, batch_tokens, self.ranks, advance)
+                return window_losses(decoder, ids, row.length, row.stride, batch_tokens, self.ranks, advance)
+        finally:
+            decoder.embed_positions.interpolate(1)
+
+
+def paired(row: Result, first: Result) -> Result:
+    """Adds the ratio of the perplexity to the first model's. Both must have scored the same tokens."""
+    if row.losses is None or first.losses is None:
+        return row
+    difference = row.losses.astype(np.float64) - first.losses
+    return replace(
+        row, ratio_to_first=math.exp(difference.mean()), ratio_interval=exp_mean_interval(difference)
+    )

@@ -1,0 +1,37 @@
+"""Position methods, one a file, behind the interface in `base.py`. Needs torch alone."""
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.positions.alibi import Alibi
+from alibi_plugin.positions.base import Position, PositionSettings
+from alibi_plugin.positions.kerple import Kerple
+from alibi_plugin.positions.learned import Learned
+from alibi_plugin.positions.rotary import Rotary
+from alibi_plugin.positions.sinusoidal import Sinusoidal
+from alibi_plugin.positions.t5 import T5
+
+__all__ = ["POSITIONS", "Position", "PositionSettings", "position_class", "register_position"]
+
+POSITIONS: dict[str, type[Position]] = {
+    "alibi": Alibi,
+    "sinusoidal": Sinusoidal,
+    "learned": Learned,
+    "rotary": Rotary,
+    "t5": T5,
+    "kerple": Kerple,
+    "none": Position,
+}
+
+
+def register_position(name: str, method: type[Position]) -> None:
+    """Makes `--position NAME` available."""
+    if POSITIONS.setdefault(name, method) is not method:
+        raise UserError(f"the position method {name!r} already exists; choose another name")
+
+
+def position_class(name: str) -> type[Position]:
+    if name not in POSITIONS:
+        raise UserError(
+            f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}, "
+            "or pass the --user-dir that registers it"
+        )
+    return POSITIONS[name]

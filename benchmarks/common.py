@@ -1,0 +1,48 @@
+"""What the benchmarks share: timing, the machine's description and its matrix-multiply peak."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+
+def seconds(work: Callable[[], object], device: str = "cpu") -> float:
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    started = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - started
+
+
+def race(contenders: dict[str, Callable[[], object]], rounds: int, device: str = "cpu") -> dict[str, float]:
+    """Median seconds. The contenders take turns, so that a machine's slow spells hit them alike."""
+    times = [{name: seconds(work, device) for name, work in contenders.items()} for _ in range(rounds)]
+    return {name: statistics.median(each[name] for each in times) for name in contenders}
+
+
+def peak_flops(device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
+    """The best rate of a square matrix product, over a few sizes."""
+    rates = []
+    for size in (4096, 8192) if device == "cuda" else (512, 1024, 2048):
+        a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
+        best = min(seconds(lambda: torch.mm(a, b, out=out), device) for _ in range(12))  # noqa: B023
+        rates.append(2 * size**3 / best)
+    return max(rates)
+
+
+def machine(device: str = "cpu") -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    info = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    names = [line.split(":")[1].strip() for line in info.splitlines() if line.startswith("model name")]
+    name = names[0] if names else platform.processor()
+    return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def verdict(ratio: float, target: float | None) -> str:
+    return "" if target is None else f"{target:g}× {'met' if ratio >= target else 'MISSED'}"

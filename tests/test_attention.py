@@ -1,0 +1,217 @@
+import math
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import formula, paper_slopes
+from torch.testing import assert_close
+
+from alibi_plugin import UserError
+from alibi_plugin.attention import alibi_attention, alibi_bias, alibi_slopes, memo, tiled
+from alibi_plugin.attention.dropout import drop
+from alibi_plugin.attention.tiles import Tuning, plan
+
+CPU_BACKENDS = ["auto", "sdpa", "reference"]
+
+
+def random_qkv(batch, heads, time, size, seed=0, queries=None):
+    q, k, v = torch.randn(3, batch, heads, time, size, generator=torch.Generator().manual_seed(seed))
+    return [x.clone().requires_grad_() for x in (q[:, :, time - (queries or time) :], k, v)]
+
+
+def assert_matches_formula(inputs, backend="auto", slopes=None, window=None, padding=None, tolerance=2e-5):
+    actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
+    expected = formula(*inputs, slopes, window, padding)
+    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+    upstream = torch.randn(actual.shape, generator=torch.Generator().manual_seed(1))
+    leaves = [*inputs, *([slopes] if getattr(slopes, "requires_grad", False) else [])]
+    pairs = zip(
+        *(torch.autograd.grad(out, leaves, upstream.to(out)) for out in (actual, expected)), strict=True
+    )
+    for got, wanted in pairs:
+        assert_close(got, wanted, atol=tolerance * max(1, wanted.abs().max().item()), rtol=0)
+    with torch.no_grad():  # which cuts other tiles
+        actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
+    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+
+
+def test_slopes_are_the_papers():
+    assert alibi_slopes(8).tolist() == [1 / 2, 1 / 4, 1 / 8, 1 / 16, 1 / 32, 1 / 64, 1 / 128, 1 / 256]
+    for heads in range(1, 70):
+        assert alibi_slopes(heads).tolist() == pytest.approx(paper_slopes(heads))
+
+
+def test_bias_is_the_papers_matrix_and_is_cached():
+    slopes = torch.tensor([0.5, 2.0])
+    expected = torch.tensor([[0, -math.inf, -math.inf], [-1, 0, -math.inf], [-2, -1, 0]])
+    assert torch.equal(alibi_bias(slopes, 3), slopes[:, None, None] * expected)
+    assert alibi_bias(slopes, 3) is alibi_bias(slopes.clone(), 3)
+
+
+def test_writing_to_a_bias_does_not_spoil_the_cache():
+    alibi_bias([0.25], 4).zero_()
+    assert alibi_bias([0.25], 4)[0, 3, 0] == -0.75
+
+
+def test_the_cache_is_bounded():
+    for length in range(2000, 2024):  # 16 MB each
+        alibi_bias([0.5], length)
+    assert sum(tensor.nbytes for tensor, _ in memo._tensors.values()) <= memo.CAPACITY_BYTES
+    memo._tensors.clear()
+
+
+def test_a_bias_cached_in_inference_mode_can_be_trained_with():
+    inputs = random_qkv(2, 3, 41, 8)
+    with torch.inference_mode():
+        alibi_attention(*inputs)
+    assert_matches_formula(inputs)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("heads", [1, 6, 8, 12, 16])
+@pytest.mark.parametrize("time", [1, 37, 451])
+def test_output_and_gradients_match_the_formula(backend, heads, time):
+    assert_matches_formula(random_qkv(1, heads, time, 8), backend)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize("heads", [1, 6, 8, 12, 16])
+def test_padding_matches_the_formula(backend, heads):
+    padding = torch.zeros(3, 301, dtype=torch.bool)
+    padding[0, :170] = padding[1, 99:] = padding[2, 40:260] = True
+    assert_matches_formula(random_qkv(3, heads, 301, 4), backend, padding=padding)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_padded_rows_equal_unpadded_ones_whatever_the_padding_holds(backend):
+    inputs = [x.detach() for x in random_qkv(1, 4, 300, 8)]
+    padded = [torch.nn.functional.pad(x, (0, 0, 70, 30), value=math.nan) for x in inputs]
+    out = alibi_attention(*padded, key_padding_mask=padded[0][:, 0, :, 0].isnan(), backend=backend)
+    assert_close(out, torch.nn.functional.pad(alibi_attention(*inputs), (0, 0, 70, 30)))
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_any_shape_slopes_window_and_padding_match_the_formula(data):
+    batch, heads, time = (data.draw(st.integers(1, most)) for most in (2, 4, 900))
+    inputs = random_qkv(batch, heads, time, 4, queries=data.draw(st.none() | st.integers(1, time)))
+    slope = st.sampled_from([0.0, -0.002, 0.01, 0.1, 0.5, 3.0])
+    slopes = torch.tensor(data.draw(st.lists(slope, min_size=heads, max_size=heads)))
+    share = data.draw(st.sampled_from([0, 0.3, 0.98]))
+    padding = torch.rand(batch, time, generator=torch.Generator().manual_seed(2)) < share if share else None
+    window = data.draw(st.none() | st.integers(1, time + 1))
+    assert_matches_formula(
+        inputs, "auto", slopes.requires_grad_(data.draw(st.booleans())), window, padding, 1e-4
+    )
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_tiles_cover_each_query_once_with_its_whole_span(data):
+    keys = data.draw(st.integers(1, 3000))
+    queries = data.draw(st.integers(1, keys))
+    spans = tuple(data.draw(st.lists(st.integers(1, keys), min_size=1, max_size=5)))
+    tuning = Tuning(
+        *(
+            data.draw(st.sampled_from(options))
+            for options in ([64, 192], [32, 64], [0, 512], [0, 2**15], [1, 2**15])
+        )
+    )
+    positions = torch.arange(keys).expand(1, len(spans), keys)[..., None]
+    covered = torch.zeros(1, len(spans), queries, 1)
+    for tile in plan(1, queries, keys, spans, tuning):
+        tile.queries_of(covered).add_(1)
+        rows, columns = tile.queries_of(positions[:, :, keys - queries :]), tile.keys_of(positions)
+        assert columns.size(2) == tile.keys
+        assert torch.equal(columns[:, :, -1], rows[:, :, -1])
+        assert (columns[:, :, 0] <= (rows[:, :, 0] - max(spans[tile.heads]) + 1).clamp(min=0)).all()
+    assert (covered == 1).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
+def test_nearest_keys_stay_distinct_in_half_precision_at_16384_tokens(dtype, backend):
+    time, nearest, slope = 16_384, 32, 0.125
+    q = torch.zeros(1, 1, time if backend == "auto" else 64, nearest, dtype=dtype)
+    k, v = torch.zeros(2, 1, 1, time, nearest, dtype=dtype)
+    v[0, 0, -nearest:] = torch.eye(nearest)  # so that the output is the last keys' weights
+    weights = alibi_attention(q, k, v, [slope], backend=backend)[0, 0, -1].double()
+    assert len(weights.unique()) == nearest
+    expected = (1 - math.exp(-slope)) * torch.exp(-slope * torch.arange(nearest).flip(0).double())
+    assert_close(weights, expected, rtol=0.01, atol=0)
+
+
+def test_float64_is_exact_to_its_own_rounding():
+    inputs = [x.detach().double().requires_grad_() for x in random_qkv(1, 8, 700, 4)]
+    assert_matches_formula(inputs, tolerance=1e-12)
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.5])
+def test_dropout_keeps_the_right_share_independently(rate):
+    torch.manual_seed(0)
+    x = torch.ones(1000, 1001, requires_grad=True)
+    out = drop(x, rate)
+    kept = (out > 0).flatten().float()
+    assert kept.mean().item() == pytest.approx(1 - rate, abs=0.002)
+    assert out.mean().item() == pytest.approx(1, abs=0.004)
+    for lag in range(1, 5):
+        assert abs(torch.corrcoef(torch.stack([kept[lag:], kept[:-lag]]))[0, 1]) < 0.005
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+
+
+@pytest.mark.parametrize("most_held", [0, 2**30], ids=["recomputed", "held"])
+def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(monkeypatch, most_held):
+    monkeypatch.setattr(tiled, "MAX_HELD_CPU", most_held)
+    torch.manual_seed(0)
+    q, k, _ = random_qkv(1, 2, 300, 300)
+    v = torch.eye(300).expand(1, 2, 300, 300).clone().requires_grad_()
+    weights, dropped = formula(q, k, v, [0.5, 0.01]), alibi_attention(q, k, v, [0.5, 0.01], dropout=0.25)
+    expected = weights * (dropped.detach() > 0) / 0.75
+    assert_close(dropped.double(), expected, atol=1e-5, rtol=0)
+    assert (dropped[weights > 1e-6] == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
+    upstream = torch.randn(dropped.shape)
+    got, wanted = (torch.autograd.grad(out, (q, k), upstream.to(out)) for out in (dropped, expected))
+    assert_close(got, wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"backend": "sdpa"}], ids=str)
+def test_nothing_near_a_full_matrix_is_allocated_or_held(options):
+    time, held = 6000, {}
+    inputs = random_qkv(1, 1, time, 4)
+
+    def hold(tensor):
+        held[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        with torch.autograd.graph.saved_tensors_hooks(hold, lambda tensor: tensor):
+            out = alibi_attention(*inputs, [0.0], **options)
+        out.sum().backward()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < time * time * 4 / 20
+    assert sum(held.values()) < time * time * 4 / 20
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"slopes": [0.5]}, "1 slopes for 2 heads"),
+        ({"slopes": [0.5, math.nan]}, "finite"),
+        ({"window": 0}, "at least 1"),
+        ({"dropout": 1.0}, "below 1"),
+        ({"backend": "flash"}, "unknown attention back end"),
+        ({"key_padding_mask": torch.zeros(1, 5)}, "bool tensor"),
+        ({"backend": "flex", "dropout": 0.1}, "no attention dropout"),
+        ({"backend": "flex"}, "head size of at least 16"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises(UserError, match=message):
+        alibi_attention(*random_qkv(1, 2, 5, 4), **options)
+
+
+def test_attention_and_positions_import_without_fairseq():
+    code = "import sys, alibi_plugin.attention, alibi_plugin.positions; assert 'fairseq' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,91 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from oracles import formula
+from test_attention import assert_matches_formula, random_qkv
+from torch.testing import assert_close
+
+from alibi_plugin.attention import alibi_attention, attention_weights, head_reach, linear_bias, tiled
+from alibi_plugin.attention.reach import largest_key_norm
+
+
+def reaches(q, k, v, slopes):
+    return head_reach(q, k, largest_key_norm(k, v), tuple(slopes))
+
+
+def scores_computed(monkeypatch, *inputs, **options):
+    tiles, plan = [], tiled.plan
+    with monkeypatch.context() as patch:
+        patch.setattr(tiled, "plan", lambda *args: tiles.extend(plan(*args)) or tiles)
+        alibi_attention(*inputs, **options)
+    return sum(tile.scores for tile in tiles)
+
+
+@settings(max_examples=40)
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([0.0, 0.3, 1.0, 4.0]),
+    st.sampled_from([0.07, 0.3, 2.0]),
+    st.booleans(),
+)
+def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is_worst):
+    q, k, v = (x.detach() * scale for x in random_qkv(1, 1, 400, 4, seed))
+    if own_key_is_worst:  # the case that the bound is tight for
+        q, k = torch.full_like(q, scale), torch.full_like(k, scale)
+        k[:, :, 200:] *= -1
+    (reach,) = reaches(q, k, v, [slope])
+    bias = linear_bias([slope], 400, q.device, torch.float64)
+    weights = attention_weights(q.double(), k.double(), bias)[0, 0]
+    assert weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
+
+
+def test_the_work_grows_linearly(monkeypatch):
+    short, long = (
+        scores_computed(monkeypatch, *random_qkv(1, 2, time, 8), [0.5, 0.1]) for time in (4000, 16_000)
+    )
+    assert long < 4.6 * short
+    assert long < 2 * 16_000**2 / 30
+
+
+@pytest.mark.parametrize("window", [None, 1100])
+def test_a_distant_key_that_outweighs_its_bias_is_not_skipped(window):
+    q, k, v = (x.detach() for x in random_qkv(2, 2, 1200, 8))
+    q[1, 0, 1000], k[1, 0, 3], v[1, 0, 3] = 14.0, 14.0, 7.0  # a score of 554 against a bias of −498
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    assert_close(alibi_attention(*inputs, [0.5, 0.5], window=window)[1, 0, 1000], torch.full((8,), 7.0))
+    assert_matches_formula(inputs, slopes=[0.5, 0.5], window=window, tolerance=2e-4)
+
+
+def test_padding_does_not_stretch_the_reach(monkeypatch):
+    inputs = [x.detach() for x in random_qkv(1, 1, 2000, 8)]
+    padding = torch.arange(2000)[None] < 100
+    calm = scores_computed(monkeypatch, *inputs, [0.5], key_padding_mask=padding)
+    for x in inputs:
+        x[:, :, :100] = 1e6
+    assert scores_computed(monkeypatch, *inputs, [0.5], key_padding_mask=padding) == calm < 2000**2 / 8
+
+
+def test_zero_and_negative_slopes_have_no_finite_reach():
+    assert reaches(*random_qkv(1, 3, 10, 4), [0.0, -0.1, 5e-324]) == [math.inf] * 3
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("poisoned", [1, 2], ids=["key", "value"])
+def test_a_distant_non_finite_value_is_not_hidden(value, poisoned):
+    inputs = [x.detach() for x in random_qkv(1, 2, 900, 8)]
+    inputs[poisoned][0, 0, 5] = value
+    actual, expected = alibi_attention(*inputs, [0.5, 0.5]), formula(*inputs, [0.5, 0.5])
+    assert not actual[0, 0, 5:].isfinite().any()
+    assert not expected[0, 0, 5:].isfinite().any()
+    assert_close(actual[0, 1].double(), expected[0, 1], atol=1e-5, rtol=0)
+
+
+def test_a_non_finite_query_spoils_only_its_own_row():
+    q, k, v = (x.detach() for x in random_qkv(1, 1, 900, 8))
+    q[0, 0, 600, 0] = math.nan
+    assert_close(
+        alibi_attention(q, k, v, [0.5]).double(), formula(q, k, v, [0.5]), atol=1e-5, rtol=0, equal_nan=True
+    )
