@@ -104,8 +104,7 @@ def _supply_find_module(module: "ModuleType") -> None:
     def walk_packages(*args: "Any", **kwargs: "Any") -> "Iterator[tuple[Any, str, bool]]":
         return ((finder, found.name, found.ispkg) for found in pkgutil.walk_packages(*args, **kwargs))
 
-    if sys.version_info >= (3, 12):
-        vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
+    vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
 
 
 def _accept_plugin_as_user_dir(module: "ModuleType") -> None:

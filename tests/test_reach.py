@@ -42,6 +42,21 @@ def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is
     assert weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
 
 
+@pytest.mark.parametrize("time", [2048, 2111])
+@pytest.mark.parametrize("tight", [False, True])
+def test_the_bound_from_the_previous_block_holds_and_is_tighter(time, tight):
+    q, k, v = (x.detach() for x in random_qkv(1, 1, time, 4))
+    if tight:  # every near key is as bad as can be, and every far key as good
+        q, k = torch.ones_like(q), torch.ones_like(k)
+        k[:, :, 500:] = -1
+    (reach,) = head_reach(q, k, largest_key_norm(k, v), (0.02,), sees_neighbours=True)
+    weights = attention_weights(q.double(), k.double(), linear_bias([0.02], time, q.device, torch.float64))[
+        0, 0
+    ]
+    assert reach < min(time, *reaches(q, k, v, [0.02]))
+    assert 0 < weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
+
+
 def test_the_work_grows_linearly(monkeypatch):
     short, long = (
         scores_computed(monkeypatch, *random_qkv(1, 2, time, 8), [0.5, 0.1]) for time in (4000, 16_000)
@@ -78,8 +93,8 @@ def test_a_distant_non_finite_value_is_not_hidden(value, poisoned):
     inputs = [x.detach() for x in random_qkv(1, 2, 900, 8)]
     inputs[poisoned][0, 0, 5] = value
     actual, expected = alibi_attention(*inputs, [0.5, 0.5]), formula(*inputs, [0.5, 0.5])
-    assert not actual[0, 0, 5:].isfinite().any()
-    assert not expected[0, 0, 5:].isfinite().any()
+    assert not expected[0, 0, 800:].isfinite().all()
+    assert torch.equal(actual[0, 0, 5:].isfinite(), expected[0, 0, 5:].isfinite())
     assert_close(actual[0, 1].double(), expected[0, 1], atol=1e-5, rtol=0)
 
 

@@ -93,7 +93,7 @@ def attend(
 
 
 def _reach_threshold(q: Tensor) -> int:
-    if q.is_cuda:
+    if q.device.type != "cpu":
         return REACH_ABOVE_CUDA
     return REACH_ABOVE_CPU_TRAINING if q.requires_grad else REACH_ABOVE_CPU
 

@@ -84,7 +84,7 @@ def _score_in_bounded_memory(
     """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
     with out_of_memory_advice("--max-tokens or --tokens-per-sample"), torch.no_grad():
         if len(models) == 1 and hasattr(models[0], "target_log_probs"):
-            hypotheses = _hypotheses(models[0].eval(), sample, self.pad)
+            hypotheses = _hypotheses(models[0], sample, self.pad)
         else:
             hypotheses = original(self, models, sample, **kwargs)
     if not torch.cat([each["positional_scores"] for (each,) in hypotheses]).isfinite().all():
@@ -95,6 +95,7 @@ def _score_in_bounded_memory(
 
 
 def _hypotheses(model: Any, sample: Any, pad: int) -> list[list[dict[str, Any]]]:
+    model.eval()
     log_probs = model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"])
     rows = [
         (target[target != pad], row[target != pad])

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.models.ema.ema import EMA
 from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.trainer import Trainer
@@ -26,7 +27,10 @@ def _check_setup(
         raise UserError("--zero-sharding needs fairscale; run: pip install fairscale")
     if self.cfg.checkpoint.write_checkpoints_asynchronously:
         raise UserError("--write-checkpoints-asynchronously can leave half a checkpoint; remove it")
-    if isinstance(criterion, AdaptiveLoss) and getattr(model.decoder, "adaptive_softmax", None) is None:
+    adaptive = getattr(getattr(model, "decoder", None), "adaptive_softmax", None) is not None
+    if adaptive and type(criterion) is CrossEntropyCriterion:
+        raise UserError("cross_entropy can't train an adaptive softmax; use --criterion fused_cross_entropy")
+    if isinstance(criterion, AdaptiveLoss) and not adaptive:
         raise UserError(
             "--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy"
         )

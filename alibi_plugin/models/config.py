@@ -50,14 +50,7 @@ def resolve(cfg: Any, vocabulary: int) -> AlibiConfig:
     kept = given.decoder_layers_to_keep
     config = replace(
         given,
-        **{
-            "activation_fn": str(given.activation_fn),
-            "checkpoint_activations": given.checkpoint_activations or given.offload_activations,
-            "decoder_input_dim": given.decoder_input_dim or given.decoder_embed_dim,
-            "decoder_output_dim": given.decoder_output_dim or given.decoder_embed_dim,
-            "decoder_layers": len(kept.split(",")) if kept else given.decoder_layers,
-            "decoder_normalize_before": not given.post_norm,
-        },
+        activation_fn=str(given.activation_fn), checkpoint_activations=given.checkpoint_activations or given.offload_activations, decoder_input_dim=given.decoder_input_dim or given.decoder_embed_dim, decoder_output_dim=given.decoder_output_dim or given.decoder_embed_dim, decoder_layers=len(kept.split(",")) if kept else given.decoder_layers, decoder_normalize_before=not given.post_norm,
     )
     _check_sizes(config)
     _check_embeddings(config, vocabulary)

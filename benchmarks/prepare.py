@@ -1,0 +1,64 @@
+"""`alibi-lm prepare` against `fairseq-preprocess`, on a generated corpus of WikiText-103's size."""
+
+import argparse
+import filecmp
+import os
+import tempfile
+from pathlib import Path
+
+from commands import run, write_zipf_text
+
+TYPES = 267_735
+BYTES_PER_TOKEN = 5.28
+TARGET_SPEED_UP, TARGET_BYTES = 8, 1.5e9
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=540)
+    parser.add_argument("--workers", type=int, default=2)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        train, quarter, valid, stock, ours = (
+            Path(scratch, name) for name in ("train", "quarter", "valid", "stock", "ours")
+        )
+        tokens = int(args.megabytes * 1e6 / BYTES_PER_TOKEN)
+        for seed, (path, count) in enumerate({train: tokens, quarter: tokens // 4, valid: 217_646}.items()):
+            write_zipf_text(path, count, TYPES, seed)
+        shared = ("--workers", args.workers, "--destdir")
+        small = run(
+            "alibi-lm",
+            "prepare",
+            quarter,
+            "--valid",
+            valid,
+            "--tokenizer none",
+            *shared,
+            Path(scratch, "small"),
+        )
+        fast = run("alibi-lm", "prepare", train, "--valid", valid, "--tokenizer none", *shared, ours)
+        slow = run(
+            "fairseq-preprocess", "--only-source --trainpref", train, "--validpref", valid, *shared, stock
+        )
+        names = ["dict.txt", "train.bin", "train.idx", "valid.bin", "valid.idx"]
+        if filecmp.cmpfiles(stock, ours, names, shallow=False)[0] != names:
+            raise SystemExit("wrong result: the two corpora differ")
+        print(
+            f"{train.stat().st_size / 1e6:.0f} MB, {tokens:,} tokens, {args.workers} workers, {os.cpu_count()} cores"
+        )
+    speed_up = slow.seconds / fast.seconds
+    print("The dictionary and all four binary files are identical. Memory is summed over all processes.\n")
+    for name, finished in {
+        "fairseq-preprocess": slow,
+        "alibi-lm prepare": fast,
+        "  a quarter of the text": small,
+    }.items():
+        print(f"{name:24}{finished.seconds:7.1f} s{finished.peak_bytes / 1e9:7.2f} GB")
+    print(
+        f"\nspeed-up {speed_up:.1f}×: target {TARGET_SPEED_UP}× {'met' if speed_up >= TARGET_SPEED_UP else 'MISSED'}"
+    )
+    print(f"memory: target {TARGET_BYTES / 1e9} GB {'met' if fast.peak_bytes < TARGET_BYTES else 'MISSED'}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+# shellcheck shell=bash
+# Sourced by the recipes. Each sets its defaults, calls `read_arguments "$@"`, and then `train` with its flags.
+source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../scripts/environment.sh"
+
+length=512 tokens_per_update=73728 max_tokens=9216
+position=alibi gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run=''
+folders=() more_flags=()
+
+options_help() {
+    cat << END
+
+Usage: $(basename "$0") DATA SAVE_DIR [OPTIONS] [-- FLAGS FOR fairseq-train]
+  --length L             training length (default: $length)
+  --position METHOD      default: $position
+  --gpus N               processes on each node (default: one for each GPU, or 1 without any)
+  --max-tokens N         the most that fit one GPU at a time (default: $max_tokens)
+  --tokens-per-update N  over all GPUs (default: $tokens_per_update)
+  --nodes N --node-rank R --master HOST:PORT    for several nodes; run it once on each
+  --dry-run              only print the command
+Run the same command again to resume.
+END
+}
+
+read_arguments() {
+    while (($#)); do
+        case $1 in
+            -h | --help) show_help && options_help && exit ;;
+            --length | --gpus | --max-tokens | --tokens-per-update | --nodes)
+                [[ ${2:-} =~ ^[1-9][0-9]{0,9}$ ]] || fail "$1 needs a whole number of at least 1"
+                set_option "$1" "$2" && shift ;;
+            --position | --node-rank | --master)
+                [[ -n ${2:-} ]] || fail "$1 needs a value"
+                set_option "$1" "$2" && shift ;;
+            --dry-run) dry_run=yes ;;
+            --) more_flags=("${@:2}") && break ;;
+            -*) fail "unknown option $1; flags for fairseq-train go after --" ;;
+            *) folders+=("$1") ;;
+        esac
+        shift
+    done
+    ((${#folders[@]} == 2)) || fail "give DATA and SAVE_DIR; see --help"
+    find_commands
+    visible_gpus=$("$(dirname "$(command -v alibi-lm)")/python" -c 'import torch; print(torch.cuda.device_count())')
+    gpus=${gpus:-$((visible_gpus ? visible_gpus : 1))}
+}
+
+set_option() {
+    local name=${1#--}
+    printf -v "${name//-/_}" %s "$2"
+}
+
+# Sets `batch` and `update_freq` so that length × batch × update_freq × all GPUs = tokens_per_update.
+plan_batches() {
+    ((tokens_per_update % length == 0)) || fail "--length $length does not divide the $tokens_per_update tokens of an update"
+    local samples=$((tokens_per_update / length)) wanted=$gpus
+    while ((nodes == 1 && samples % gpus)); do gpus=$((gpus - 1)); done
+    ((samples % (gpus * nodes) == 0)) || fail "$((gpus * nodes)) GPUs can't share $samples samples evenly; change --nodes or --gpus"
+    ((gpus == wanted)) || echo "Using $gpus of $wanted GPUs, since an update's $samples samples must be shared evenly."
+    local share=$((samples / gpus / nodes))
+    batch=$((max_tokens > length ? max_tokens / length : 1))
+    while ((share % batch)); do batch=$((batch - 1)); done
+    update_freq=$((share / batch))
+    echo "Tokens per update: $tokens_per_update = $length long × $batch a batch × $update_freq batches × $((gpus * nodes)) GPUs"
+}
+
+train() {
+    plan_batches
+    local command=(fairseq-train)
+    if ((gpus * nodes > 1)); then
+        command=(torchrun --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "$gpus"
+            --master-addr "${master%:*}" --master-port "${master##*:}" -m fairseq_cli.train)
+    fi
+    command+=("${folders[0]}" --save-dir "${folders[1]}" --user-dir alibi_plugin --task language_modeling
+        --position "$position" --tokens-per-sample "$length" --max-tokens $((batch * length))
+        --update-freq "$update_freq" --required-batch-size-multiple 1 --distributed-world-size $((gpus * nodes))
+        --seed 1 --no-epoch-checkpoints --save-interval-updates 1000 --keep-interval-updates 2 "$@")
+    ((visible_gpus == 0)) || command+=(--fp16)
+    command+=(${more_flags[@]+"${more_flags[@]}"})
+    printf '%q ' "${command[@]}" && echo
+    [[ -n $dry_run ]] || exec "${command[@]}"
+}
+
+# Takes "length:position:perplexity" entries, and prints the one for this run.
+expect_from_paper() {
+    local where=$1 entry
+    for entry in "${@:2}"; do
+        if [[ $entry == "$length:$position:"* ]]; then
+            echo "The paper's validation perplexity for this run: ${entry##*:} ($where)"
+            return
+        fi
+    done
+    echo "The paper has no figure for $position trained at $length."
+}

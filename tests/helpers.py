@@ -1,0 +1,162 @@
+"""Small corpora, small models, and the real commands, run in this process or in another."""
+
+import json
+import random
+import subprocess
+import sys
+import sysconfig
+from argparse import Namespace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from fairseq import checkpoint_utils, options
+from fairseq.data import Dictionary
+from fairseq.dataclass.utils import convert_namespace_to_omegaconf
+from fairseq.distributed import utils as distributed_utils
+from fairseq_cli import eval_lm, train
+
+from alibi_plugin import cli
+from alibi_plugin.checkpoint_file import read_checkpoint
+from alibi_plugin.models import AlibiConfig, AlibiLanguageModel
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sysconfig.get_path("scripts"))
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference corpora in ../shared/data")
+
+METHODS = ["alibi", "sinusoidal", "learned", "rotary", "t5", "kerple", "none"]
+RELATIVE_METHODS = ["alibi", "rotary", "t5", "kerple", "none"]
+TRAIN_LENGTH = 16
+SMALL = "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 48 --decoder-attention-heads 4"
+ADAPTIVE = (
+    "--adaptive-input --adaptive-input-cutoff 16,40 --adaptive-softmax-cutoff 16,40 --adaptive-input-factor 2 "
+    "--adaptive-softmax-factor 2 --tie-adaptive-weights --tie-adaptive-proj --criterion fused_cross_entropy"
+)
+
+
+def chain_text(lines, seed=0, words=70):
+    """Each word follows from the two before it, so that context and order matter to a model."""
+    draw, text = random.Random(seed), []
+    for _ in range(lines):
+        line = [draw.randrange(words), draw.randrange(words)]
+        for _ in range(draw.randrange(40)):
+            line.append(draw.choice([line[-2], (line[-1] * 3 + 1) % words, draw.randrange(words)]))
+        text.append(" ".join(f"w{word}" for word in line) + "\n")
+    return "".join(text)
+
+
+def dictionary(words=60):
+    made = Dictionary()
+    for word in range(words - len(made)):
+        made.add_symbol(f"w{word}")
+    return made
+
+
+def small_model(words=60, seed=0, **flags):
+    """In evaluation mode, with every weight random, so that no mistake hides behind a zero."""
+    sizes = {
+        "decoder_layers": 2,
+        "decoder_embed_dim": 32,
+        "decoder_ffn_embed_dim": 48,
+        "decoder_attention_heads": 4,
+    }
+    task = {
+        "tokens_per_sample": TRAIN_LENGTH,
+        "add_bos_token": False,
+        "max_target_positions": None,
+        "tpu": False,
+    }
+    table = {"max_target_positions": 700} if flags.get("position") == "learned" else {}
+    torch.manual_seed(seed)
+    config = AlibiConfig(**sizes | task | table | {"dropout": 0.0} | flags)
+    model = AlibiLanguageModel.from_config(Namespace(**vars(config)), dictionary(words), dictionary(words))
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.1 * torch.randn_like(weight)
+    return model.eval()
+
+
+def random_tokens(*shape, words=60, seed=0):
+    return torch.randint(4, words, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def words_of(*parts):
+    """Strings are split at spaces; paths and numbers stay whole."""
+    return [word for part in parts for word in (part.split() if isinstance(part, str) else [str(part)])]
+
+
+def train_words(data, save_dir, *flags, arch="transformer_lm_alibi_tiny"):
+    defaults = (
+        f"--user-dir alibi_plugin --task language_modeling --arch {arch} {SMALL} --tokens-per-sample {TRAIN_LENGTH} "
+        "--max-tokens 256 --optimizer adam --lr 0.01 --max-update 4 --num-workers 0 --no-epoch-checkpoints "
+        "--log-format json --log-interval 1 --cpu"
+    )
+    return words_of(data, defaults, "--save-dir", save_dir, *flags)
+
+
+def parsed(parser, words):
+    with mock.patch.object(sys, "argv", ["fairseq", *words]):
+        return convert_namespace_to_omegaconf(options.parse_args_and_arch(parser()))
+
+
+def fairseq_train(data, save_dir, *flags, **arch):
+    """Returns the last checkpoint's path."""
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)  # fairseq keeps it from run to run
+    distributed_utils.call_main(
+        parsed(options.get_training_parser, train_words(data, save_dir, *flags, **arch)), train.main
+    )
+    return Path(save_dir) / "checkpoint_last.pt"
+
+
+def fairseq_eval_lm(data, checkpoint, *flags):
+    """Returns the perplexity."""
+    words = words_of(
+        data, "--path", checkpoint, "--user-dir alibi_plugin --gen-subset valid --num-workers 0 --cpu", *flags
+    )
+    return float(eval_lm.main(parsed(options.get_eval_lm_parser, words))["perplexity"])
+
+
+def alibi_lm(*parts):
+    assert cli.main(words_of(*parts)) == 0
+
+
+def evaluate(tmp_path, *parts):
+    alibi_lm("eval", *parts, "--json", tmp_path / "scores.json")
+    return json.loads((tmp_path / "scores.json").read_text())["results"]
+
+
+def refusal(capsys, *parts):
+    """The one line that a failing `alibi-lm` command prints."""
+    capsys.readouterr()
+    try:
+        status = cli.main(words_of(*parts))
+    except SystemExit as stop:
+        status = stop.code
+    out, err = capsys.readouterr()
+    assert status not in (0, None)
+    assert not out
+    (line,) = err.splitlines()
+    return line
+
+
+def run(program, *parts, status=0, **options):
+    """Another process. Returns all that it printed."""
+    words = [str(BIN / program), *words_of(*parts)]
+    done = subprocess.run(
+        words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=400, **options
+    )
+    assert done.returncode == status, done.stdout[-3000:]
+    return done.stdout
+
+
+def weights(checkpoint):
+    state = read_checkpoint(checkpoint, mmap=False)["model"]
+    return {
+        name: value for name, value in state.items() if not name.endswith("_float_tensor")
+    }  # uninitialised
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)

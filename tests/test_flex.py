@@ -1,0 +1,114 @@
+"""All of the CUDA paths that a CPU can check. test_gpu.py has the rest."""
+
+import pytest
+import torch
+from oracles import formula
+from test_attention import assert_matches_formula, random_qkv
+from torch.nn.attention import flex_attention as torch_flex
+from torch.testing import assert_close
+
+from alibi_plugin import UserError
+from alibi_plugin.attention import alibi_attention, backends, flex, tiled, trial
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """torch's own unfused FlexAttention, which applies our score and mask functions to every score."""
+    monkeypatch.setattr(flex, "_compiled", lambda: torch_flex.flex_attention)
+
+
+@pytest.fixture
+def flex_in_auto(monkeypatch):
+    monkeypatch.setattr(backends, "_flex_pays", lambda q: True)
+    monkeypatch.setattr(trial, "_verdicts", {})
+
+
+def listed_blocks(counts, indices):
+    listed = torch.arange(indices.size(-1)) < counts[..., None]
+    return torch.zeros_like(listed).scatter_(-1, indices.long(), listed)[0]
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(700, 700), (1, 700), (300, 641)])
+def test_the_block_lists_follow_the_mask(queries, keys):
+    spans = (1, 130, 256, 700)
+    mask = flex.block_mask(queries, keys, spans, torch.device("cpu"))
+    partial = listed_blocks(mask.kv_num_blocks, mask.kv_indices)
+    full = listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    distance = torch.arange(keys - queries, keys)[:, None] - torch.arange(keys)
+    for head, span in enumerate(spans):
+        for row, rows in enumerate(((distance >= 0) & (distance < span)).split(flex.BLOCK)):
+            for column, block in enumerate(rows.split(flex.BLOCK, dim=1)):
+                assert partial[head, row, column] + full[head, row, column] >= block.any()
+                assert full[head, row, column] <= block.all()
+    assert not (partial & full).any()
+    assert (partial | full)[0].sum() <= 2 * partial.size(1)
+
+
+@torch.no_grad()
+def test_flex_matches_the_formula_with_padding_a_window_and_past_keys(uncompiled):
+    inputs, padding = (
+        random_qkv(2, 6, 333, 16, queries=200),
+        torch.arange(333).expand(2, -1) < torch.tensor([[0], [150]]),
+    )
+    actual = alibi_attention(*inputs, window=170, key_padding_mask=padding, backend="flex")
+    assert_close(actual.double(), formula(*inputs, window=170, padding=padding), atol=2e-5, rtol=0)
+
+
+@torch.no_grad()
+def test_compiled_flex_matches_the_formula_within_reach():
+    inputs = random_qkv(1, 8, 700, 16)
+    assert_close(alibi_attention(*inputs, backend="flex").double(), formula(*inputs), atol=2e-5, rtol=0)
+
+
+def test_flex_refuses_to_train_on_a_cpu():
+    with pytest.raises(UserError, match="no backward pass on a CPU"):
+        alibi_attention(*random_qkv(1, 1, 5, 16), backend="flex")
+
+
+@torch.no_grad()
+def test_auto_checks_flex_once_without_using_random_numbers(monkeypatch, flex_in_auto):
+    lengths, inputs, before = [], random_qkv(1, 2, 50, 16), torch.get_rng_state()
+    monkeypatch.setattr(
+        flex,
+        "_compiled",
+        lambda: lambda q, *more: lengths.append(q.size(2)) or torch_flex.flex_attention(q, *more),
+    )
+    for _ in range(2):
+        assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=2e-5, rtol=0)
+    assert lengths == [trial._LENGTH, 50, 50]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def drops_the_bias(q, k, v, _, mask):
+    return torch_flex.flex_attention(q, k, v, None, mask)
+
+
+def does_not_compile(*_):
+    raise RuntimeError("no compiler")
+
+
+@pytest.mark.parametrize(
+    ("broken", "reason"), [(drops_the_bias, "differs from the reference"), (does_not_compile, "no compiler")]
+)
+@torch.no_grad()
+def test_auto_falls_back_with_a_warning(monkeypatch, flex_in_auto, broken, reason):
+    monkeypatch.setattr(flex, "_compiled", lambda: broken)
+    inputs = random_qkv(1, 2, 50, 16)
+    with pytest.warns(UserWarning, match=f"{reason}.*using sdpa"):
+        assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=2e-5, rtol=0)
+
+
+def test_cudas_tiles_match_the_formula(monkeypatch):
+    monkeypatch.setattr(tiled, "_tuning", lambda *_: tiled._CUDA)
+    assert_matches_formula(random_qkv(1, 2, 3100, 4), "sdpa", window=900)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_off_the_cpu_training_lengths_never_read_a_tensors_values(dtype):
+    """Meta tensors have no values, so anything that would make the host wait for a GPU raises here."""
+    inputs = [torch.empty(2, 8, 3072, 64, device="meta", dtype=dtype, requires_grad=True) for _ in range(3)]
+    padding = torch.empty(2, 3072, device="meta", dtype=torch.bool)
+    out = alibi_attention(*inputs, key_padding_mask=padding, dropout=0.1)
+    assert [grad.shape for grad in torch.autograd.grad(out.sum(), inputs)] == [out.shape] * 3

@@ -1,0 +1,107 @@
+"""`make test-gpu` runs these, and then the benchmarks on the GPU."""
+
+import warnings
+
+import pytest
+import torch
+from helpers import METHODS, evaluate, random_tokens, run, small_model, train_words
+from oracles import formula
+from test_attention import assert_matches_formula, random_qkv
+from torch.testing import assert_close
+
+from alibi_plugin.attention import alibi_attention
+from alibi_plugin.generation import Decoding, generate
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+
+TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
+HALF = [torch.float16, torch.bfloat16]
+
+
+def on_gpu(inputs, dtype):
+    return [x.detach().to("cuda", dtype).requires_grad_() for x in inputs]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler_and_no_fallback():
+    torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "FlexAttention failed")
+        yield
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flex", "auto"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("heads", "time", "window", "padded"),
+    [(6, 777, None, False), (8, 2500, 300, True), (8, 9001, None, False)],
+)
+def test_output_and_gradients_match_the_formula(backend, dtype, heads, time, window, padded):
+    padding = (torch.arange(time, device="cuda") < 100)[None] if padded else None
+    inputs = on_gpu(random_qkv(1, heads, time, 64), dtype)
+    assert_matches_formula(inputs, backend, window=window, padding=padding, tolerance=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "flex", "auto"])
+@pytest.mark.parametrize("dtype", HALF)
+def test_the_host_never_waits_at_training_lengths(backend, dtype):
+    inputs = on_gpu(random_qkv(2, 8, 3072, 64), dtype)
+    expected = alibi_attention(*inputs, backend=backend)
+    expected.sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        out = alibi_attention(*inputs, backend=backend)
+        out.sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_close(out, expected)
+
+
+def test_dropout_at_65536_tokens_is_unbiased_and_needs_no_full_matrix():
+    q, k, v = on_gpu(random_qkv(1, 8, 65_536, 64), torch.bfloat16)
+    torch.cuda.reset_peak_memory_stats()
+    out = alibi_attention(q, k, torch.ones_like(v), dropout=0.1)
+    out.float().sum().backward()
+    assert out.float().mean().item() == pytest.approx(1, abs=0.01)
+    assert out[0, 0].float().std() > 0.05
+    assert torch.cuda.max_memory_allocated() < 6 * 2**30
+
+
+@pytest.mark.parametrize("dtype", HALF)
+def test_one_query_against_a_long_cache(dtype):
+    inputs = on_gpu(random_qkv(2, 8, 20_001, 64, queries=1), dtype)
+    assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=TOLERANCES[dtype], rtol=0)
+
+
+@pytest.mark.parametrize("position", METHODS)
+def test_models_give_the_cpus_loss_gradients_and_text(position):
+    tokens, outcomes = random_tokens(2, 301), []
+    for device in ("cpu", "cuda"):
+        model = small_model(position=position, decoder_embed_dim=64).to(device)
+        loss = model(tokens[:, :-1].to(device), fused_target=tokens[:, 1:].to(device)) / 600
+        text = generate(model.decoder, [[5], [6, 7, 8]], Decoding(20, beam=2))
+        outcomes.append((loss, torch.autograd.grad(loss, list(model.parameters())), text))
+    assert_close(*outcomes, atol=1e-3, rtol=1e-3, check_device=False)
+
+
+@pytest.mark.parametrize(
+    "flags", ["--fp16", "--bf16", "--amp", "--fp16 --ddp-backend fully_sharded --checkpoint-activations"]
+)
+def test_training_and_scoring(corpus, tmp_path, flags):
+    shape = "--decoder-embed-dim 64 --tokens-per-sample 256 --max-update 40 --criterion fused_cross_entropy"
+    words = [word for word in train_words(corpus, tmp_path, shape, flags) if word != "--cpu"]
+    printed = run(
+        "torchrun",
+        "--standalone --nproc-per-node",
+        min(2, torch.cuda.device_count()),
+        "-m fairseq_cli.train",
+        *words,
+    )
+    assert "FlexAttention failed" not in printed
+    scoring = (corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 512")
+    (cpu,), (gpu,) = (evaluate(tmp_path, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
+    assert cpu["perplexity"] < 75
+    assert gpu["perplexity"] == pytest.approx(cpu["perplexity"], rel=0.01)

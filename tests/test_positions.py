@@ -1,0 +1,110 @@
+import math
+import re
+
+import pytest
+import torch
+from helpers import METHODS, ROOT, fairseq_train, random_tokens, run, small_model, train_words
+from torch.testing import assert_close
+
+from alibi_plugin import UserError
+from alibi_plugin.positions import POSITIONS, Position, PositionSettings, register_position
+
+CPU = torch.device("cpu")
+
+
+def method(name, **settings):
+    torch.manual_seed(0)
+    return POSITIONS[name](PositionSettings(heads=4, width=32, length=16, **settings))
+
+
+def table(position, length=300):
+    return position.bias(length, CPU, torch.float32).table[:, :length]
+
+
+def test_all_seven_methods_are_there():
+    assert list(POSITIONS) == METHODS
+
+
+def test_rotary_matches_transformers():
+    from transformers.models.gptj import modeling_gptj as gptj
+
+    x = torch.randn(2, 4, 50, 8)
+    sin, cos = gptj.create_sinusoidal_positions(60, 8)[None, 10:].chunk(2, dim=-1)
+    expected = gptj.apply_rotary_pos_emb(x.transpose(1, 2), sin, cos).transpose(1, 2)
+    assert_close(method("rotary").rotate(x, start=10), expected, atol=1e-5, rtol=0)
+
+
+def test_rotary_scores_depend_only_on_distance_even_a_billion_tokens_in():
+    rotary, (q, k) = method("rotary"), torch.randn(2, 1, 4, 20, 8)
+    near, far = (rotary.rotate(q, start) @ rotary.rotate(k, start).mT for start in (0, 10**9))
+    assert_close(far, near, atol=1e-5, rtol=0)
+
+
+def test_t5_matches_transformers():
+    from transformers import T5Config
+    from transformers.models.t5.modeling_t5 import T5Attention
+
+    ours = method("t5")
+    theirs = T5Attention(
+        T5Config(num_heads=4, is_decoder=True), has_relative_attention_bias=True, layer_idx=0
+    )
+    theirs.relative_attention_bias.weight = ours.weight
+    assert torch.equal(table(ours), theirs.compute_bias(300, 300)[0, :, -1].flip(-1))
+
+
+def test_kerple_is_the_log_form():
+    kerple = method("kerple")
+    for head, (r1, r2) in enumerate(zip(kerple.r1.tolist(), kerple.r2.tolist(), strict=True)):
+        assert table(kerple)[head].tolist() == pytest.approx(
+            [-r1 * math.log(1 + r2 * d) for d in range(300)], rel=1e-5
+        )
+
+
+def test_custom_slopes_and_interpolation():
+    alibi = method("alibi", slopes=(1.0, 0.5, 0.0, -0.25))
+    assert table(alibi)[:, 8].tolist() == [-8, -4, 0, 2]
+    alibi.interpolate(4)
+    assert table(alibi)[:, 8].tolist() == [-2, -1, 0, 0.5]
+
+
+def test_trainable_slopes_start_as_the_papers_and_get_gradients():
+    alibi = method("alibi", trainable_slopes=True)
+    assert_close(table(alibi), table(method("alibi")))
+    assert torch.autograd.grad(table(alibi).sum(), alibi.log_factor)[0].lt(0).all()
+
+
+def test_half_precision_does_not_round_the_slopes():
+    slopes = (0.3, 0.07, 0.011, 0.0013)
+    assert method("alibi", slopes=slopes).bfloat16().bias(9, CPU, torch.bfloat16).slopes == slopes
+
+
+def test_learned_refuses_lengths_beyond_its_table():
+    with pytest.raises(UserError, match="learned has a table of 700 positions and can't take 701"):
+        small_model(position="learned")(random_tokens(1, 701))
+
+
+@pytest.mark.parametrize("position", [name for name in METHODS if name != "learned"])
+@torch.no_grad()
+def test_long_inputs_need_no_full_matrix(position):
+    model, time = small_model(position=position, decoder_layers=1), 5000
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert model.decoder.features(random_tokens(1, time)).isfinite().all()
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < time * time / 4
+
+
+def test_a_name_can_be_taken_only_once():
+    with pytest.raises(UserError, match="already exists"):
+        register_position("alibi", Position)
+
+
+def test_the_docs_example_of_a_new_method_trains_and_scores(corpus, tmp_path):
+    page = (ROOT / "docs" / "adding-a-method.md").read_text()
+    (tmp_path / "my_methods").mkdir()
+    (tmp_path / "my_methods" / "__init__.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
+    run("fairseq-train", *train_words(corpus, "run", "--user-dir my_methods --position sqrt"), cwd=tmp_path)
+    scored = run(
+        "alibi-lm", "eval", corpus, "--user-dir my_methods --path run/checkpoint_last.pt", cwd=tmp_path
+    )
+    assert len(re.findall(r"sqrt +16 +\d+", scored)) == 5
+    with pytest.raises(UserError, match="pass the --user-dir that registers it"):
+        fairseq_train(corpus, tmp_path / "again", "--position sqrt")

@@ -1,0 +1,378 @@
+import hashlib
+import json
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from fairseq import options
+from fairseq.data import Dictionary
+from fairseq_cli import preprocess
+from helpers import (
+    BIN,
+    SHARED,
+    alibi_lm,
+    chain_text,
+    evaluate,
+    fairseq_train,
+    needs_shared,
+    refusal,
+    words_of,
+)
+
+import alibi_plugin
+from alibi_plugin.data import binarizing, decoding, destination, spool, tokenizing
+from alibi_plugin.data.corpus import TextCodec, read_manifest, read_split
+from alibi_plugin.data.unwrapping import is_hard_wrapped
+from alibi_plugin.vocabulary import Vocabulary
+
+BINARIES = [
+    "dict.txt",
+    *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx")),
+]
+SENTENCE = "The café, she said, wasn't open on Sunday."
+
+
+def stock_preprocess(*flags):
+    preprocess.main(options.get_preprocessing_parser().parse_args(words_of("--only-source", *flags)))
+
+
+def assert_same_files(first, second, names=BINARIES):
+    assert [name for name in names if (first / name).read_bytes() != (second / name).read_bytes()] == []
+
+
+def text_of(folder, split):
+    return TextCodec(Vocabulary.from_folder(folder)).decode(read_split(folder, split).ids.tolist())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def books(tmp_path):
+    (tmp_path / "my bøøks").mkdir()
+    for number in range(10):
+        text = "".join(f"book{number} {line}" for line in chain_text(30, number).splitlines(keepends=True))
+        (tmp_path / "my bøøks" / f"{number}.txt").write_text(f"{text}{SENTENCE}\n")
+    return tmp_path / "my bøøks"
+
+
+@pytest.mark.parametrize(("workers", "vocabulary"), [(1, ""), (2, "50")])
+def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypatch, workers, vocabulary):
+    monkeypatch.setattr(tokenizing, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(decoding, "CHUNK_CHARS", 700)
+    monkeypatch.setattr(binarizing, "_BLOCK_ITEMS", 97)
+    monkeypatch.setattr(spool, "_LOOK_AHEAD", 64)
+    odd = "\n \t\n<unk> a </s> <s> b\u00a0c\u2028d\x0ce\u200bf madeupword0000 #fairseq:overwrite\r\n"
+    for seed, split in enumerate(("train", "valid", "test")):
+        long_line = chain_text(40, 9).replace("\n", " ")
+        (tmp_path / split).write_text(
+            f"{chain_text(60, seed, 70 + seed)}{odd}{long_line}\nlast{seed}", newline=""
+        )
+    train, valid, test = (tmp_path / split for split in ("train", "valid", "test"))
+    stock_preprocess(
+        "--trainpref",
+        train,
+        "--validpref",
+        valid,
+        "--testpref",
+        test,
+        "--destdir",
+        tmp_path / "stock",
+        vocabulary and f"--nwordssrc {vocabulary}",
+    )
+    alibi_lm(
+        "prepare",
+        train,
+        "--valid",
+        valid,
+        "--test",
+        test,
+        "--tokenizer none --workers",
+        workers,
+        "--destdir",
+        tmp_path / "ours",
+        vocabulary and f"--vocab-size {vocabulary}",
+    )
+    assert_same_files(tmp_path / "stock", tmp_path / "ours")
+
+
+def test_the_manifest_records_sources_counts_and_unknown_words(tmp_path):
+    (tmp_path / "a").write_text("x y\nx\n")
+    (tmp_path / "b").write_text("x new <unk>\n")
+    alibi_lm(
+        "prepare", tmp_path / "a", "--valid", tmp_path / "b", "--tokenizer none --destdir", tmp_path / "out"
+    )
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert (manifest["format_version"], manifest["tokenizer"]["name"], manifest["types"]) == (1, "none", 8)
+    assert manifest["sources"][0]["sha256"] == hashlib.sha256(b"x y\nx\n").hexdigest()
+    assert manifest["splits"]["valid"] == {
+        "tokens": 4,
+        "lines": 1,
+        "words": 4,
+        "bytes": 12,
+        "unknown": 2,
+        "unknown_rate": 0.5,
+    }
+    assert list(manifest["splits"]) == ["train", "valid"]
+
+
+@pytest.mark.parametrize("form", ["folder", "rows"])
+def test_whole_books_are_held_out_by_seed(books, tmp_path, form):
+    source = books if form == "folder" else tmp_path / "books.jsonl"
+    (tmp_path / "books.jsonl").write_text(
+        "".join(json.dumps({"text": path.read_text()}) + "\n" for path in sorted(books.iterdir()))
+    )
+
+    def held_out(seed, name):
+        alibi_lm(
+            "prepare",
+            source,
+            "--tokenizer none --holdout 0.2 --seed",
+            seed,
+            "--srcdict",
+            tmp_path / "all/dict.txt",
+            "--destdir",
+            tmp_path / name,
+        )
+        return [
+            {word for word in text_of(tmp_path / name, split).split() if "book" in word}
+            for split in ("train", "valid", "test")
+        ]
+
+    alibi_lm(
+        "prepare", books, "--valid", tmp_path / "books.jsonl", "--tokenizer none --destdir", tmp_path / "all"
+    )
+    splits = held_out(1, "a")
+    assert list(map(len, splits)) == [6, 2, 2]
+    assert len(set().union(*splits)) == 10
+    assert held_out(1, "b") == splits != held_out(2, "c")
+
+
+def test_very_many_rows_are_held_out_in_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr(spool, "_MAX_UNITS", 16)
+    (tmp_path / "rows.jsonl").write_text('{"text": "a b\\nc"}\n' * 1000)
+    alibi_lm("prepare", tmp_path / "rows.jsonl", "--tokenizer none --destdir", tmp_path / "out")
+    rows = [text_of(tmp_path / "out", split).split("a b\nc\n") for split in ("train", "valid", "test")]
+    assert {piece for split in rows for piece in split} == {""}
+    assert sum(len(split) - 1 for split in rows) == 1000
+
+
+@pytest.mark.parametrize("line_end", ["\n", " "], ids=["lines", "one line"])
+def test_a_share_of_a_single_file_is_held_out_without_losing_a_word(tmp_path, line_end):
+    words = [f"w{number % 50}" for number in range(200_000)]
+    (tmp_path / "text").write_text(
+        "".join(word + (" " if index % 10 else line_end) for index, word in enumerate(words))
+    )
+    alibi_lm("prepare", tmp_path / "text", "--tokenizer none --destdir", tmp_path / "out")
+    train, valid, test = (text_of(tmp_path / "out", split).split() for split in ("train", "valid", "test"))
+    assert sorted(train + valid + test) == sorted(words)
+    assert 0.01 < len(valid) / len(words) < 0.1
+
+
+def test_a_valid_file_inside_the_source_folder_is_not_trained_on(books, tmp_path):
+    alibi_lm("prepare", books, "--valid", books / "3.txt", "--tokenizer none --destdir", tmp_path / "out")
+    assert "book3" not in text_of(tmp_path / "out", "train")
+
+
+def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):
+    alibi_lm("prepare", texts, "--tokenizer none --shards 3 --destdir", tmp_path / "out")
+    data = capsys.readouterr().out.splitlines()[-1].removeprefix("data for fairseq-train: ")
+    shards = [read_split(Path(folder), "train").ids for folder in data.split(":")]
+    assert np.array_equal(np.concatenate(shards), read_split(corpus, "train").ids)
+    assert max(map(len, shards)) < 1.05 * min(map(len, shards))
+    checkpoint = fairseq_train(Path(data), tmp_path / "run", "--max-update 30")
+    assert evaluate(tmp_path, Path(data), "--path", checkpoint, "--lengths 16")[0]["tokens"] == len(
+        read_split(corpus, "valid").ids
+    )
+    with pytest.raises(alibi_plugin.UserError, match="list its shards"):
+        fairseq_train(tmp_path / "out", tmp_path / "other")
+
+
+def wordpiece_vocabulary(path):
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    path.write_text(
+        "\n".join(
+            ["[PAD]", "[UNK]", "[CLS]", "the", "cafe", *",.'[]", *letters, *(f"##{each}" for each in letters)]
+        )
+    )
+    return path
+
+
+@pytest.mark.parametrize("tokenizer", ["none", "moses", "sentencepiece", "wordpiece"])
+def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
+    more = {
+        "sentencepiece": ["--vocab-size 200"],
+        "wordpiece": ["--tokenizer-model", wordpiece_vocabulary(tmp_path / "v.txt")],
+    }
+    alibi_lm(
+        "prepare",
+        books,
+        "--valid",
+        books / "0.txt",
+        "--tokenizer",
+        tokenizer,
+        *more.get(tokenizer, []),
+        "--destdir",
+        tmp_path / "data",
+    )
+    checkpoint = fairseq_train(tmp_path / "data", tmp_path / "run", "--max-update 1")
+    assert Vocabulary.from_folder(tmp_path / "run").files == Vocabulary.from_folder(tmp_path / "data").files
+    alone = checkpoint.rename(tmp_path / "alone.pt")
+    (split,) = evaluate(tmp_path, tmp_path / "data", "--path", alone, "--lengths 64")
+    (text,) = evaluate(tmp_path, "--text", books / "0.txt", "--path", alone, "--lengths 64")
+    for name in ("tokens", "nll", "word_perplexity", "bits_per_byte"):
+        assert text[name] == split[name]
+    if tokenizer != "none":
+        saved, total = (books / "0.txt").read_text(), text["nll"] * text["tokens"]
+        assert text["bits_per_byte"] == pytest.approx(total / len(saved.encode()) / np.log(2))
+        assert text["word_perplexity"] == pytest.approx(
+            np.exp(total / (len(saved.split()) + saved.count("\n")))
+        )
+    model = alibi_plugin.load(alone)
+    expected = "the cafe, she said, wasn ' t open on sunday." if tokenizer == "wordpiece" else SENTENCE
+    assert model.codec.decode(model.codec.prompt_ids(SENTENCE)) == expected
+    assert not {"▁", "#"} & set(model.generate(SENTENCE, 30, sample=True))
+
+
+def test_srcdict_brings_its_tokenizer_and_a_model_can_be_given(books, tmp_path):
+    splits = ["--valid", books / "0.txt", "--test", books / "1.txt"]
+    alibi_lm("prepare", books, *splits, "--vocab-size 150 --destdir", tmp_path / "a")
+    alibi_lm("prepare", books, *splits, "--srcdict", tmp_path / "a/dict.txt", "--destdir", tmp_path / "b")
+    alibi_lm(
+        "prepare",
+        books,
+        *splits,
+        "--tokenizer-model",
+        tmp_path / "a/tokenizer.model",
+        "--destdir",
+        tmp_path / "c",
+    )
+    assert_same_files(tmp_path / "a", tmp_path / "b", [*BINARIES, "tokenizer.model"])
+    assert_same_files(tmp_path / "a", tmp_path / "c", [*BINARIES, "tokenizer.model"])
+
+
+def test_sentencepiece_never_sees_held_out_text_and_spells_what_is_new(books, tmp_path):
+    (tmp_path / "valid").write_text("zqzqzq 語 <pad>\n" * 500)
+    alibi_lm("prepare", books, "--valid", tmp_path / "valid", "--vocab-size 1000 --destdir", tmp_path / "out")
+    assert "zq" not in (tmp_path / "out/dict.txt").read_text()
+    assert text_of(tmp_path / "out", "valid") == "zqzqzq 語 <pad>\n" * 500
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("absent.txt", "absent.txt does not exist"),
+        ("empty.txt", "empty.txt is empty"),
+        ("blank.txt", "blank.txt is empty"),
+        ("word.txt", "too short to hold out"),
+        ("nothing", "holds no files"),
+        ("text.txt --valid absent.txt", "absent.txt does not exist"),
+        ("text.txt --valid empty.txt", "empty.txt is empty"),
+        ("text.txt --tokenizer bpe", "invalid choice"),
+        ("text.txt --vocab-size 9", "too small for this text's alphabet"),
+        ("text.txt --encoding klingon", "unknown --encoding"),
+        ("text.txt --encoding zlib", "unknown --encoding"),
+        ("text.txt --srcdict text.txt", "not a valid dictionary"),
+        ("text.txt --srcdict twice.txt", "Duplicate word found when loading Dictionary: 'a'"),
+        ("text.txt --tokenizer-model word.txt", "not a WordPiece vocabulary"),
+        ("text.txt --tokenizer sentencepiece --tokenizer-model word.txt", "not a SentencePiece model"),
+        ("text.txt --tokenizer none --language de", "is for the moses tokenizer"),
+        ("text.txt --tokenizer none --shards 500", "too few lines for 500 shards"),
+        ("text.txt --holdout 5", "below 0.5"),
+        ("text.txt --workers 0", "--workers must be between"),
+        ("text.txt --destdir a:b", "reads the colon"),
+        ("text.txt --destdir word.txt", "is a file"),
+    ],
+)
+def test_mistakes_get_one_line_and_leave_nothing(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    files = {"empty": "", "blank": " \n\n", "word": "word\n", "twice": "a 2\na 1\n", "text": chain_text(200)}
+    for name, text in files.items():
+        Path(f"{name}.txt").write_text(text)
+    Path("nothing").mkdir()
+    before = sorted(tmp_path.rglob("*"))
+    assert message in refusal(capsys, "prepare --destdir new/out", flags)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_a_corpus_is_replaced_only_on_request_and_other_files_never(books, texts, tmp_path, capsys):
+    out = ["--tokenizer none --destdir", tmp_path / "out"]
+    alibi_lm("prepare", texts, *out)
+    old = contents(tmp_path / "out")
+    assert "pass --overwrite" in refusal(capsys, "prepare", books, *out)
+    (books / "bad.txt").write_bytes(b"caf\xe9\n")
+    assert "bad.txt, line 1" in refusal(capsys, "prepare", books, *out, "--overwrite")
+    assert contents(tmp_path / "out") == old
+    alibi_lm("prepare", books, *out, "--overwrite --include [0-9].txt")
+    assert "book" in text_of(tmp_path / "out", "train")
+    (tmp_path / "out/notes.md").write_text("mine")
+    assert "notes.md is not part of a corpus" in refusal(capsys, "prepare", texts, *out, "--overwrite")
+
+
+def test_a_second_run_into_the_same_folder_is_refused(texts, tmp_path, capsys):
+    with destination.building(tmp_path / "out", overwrite=False) as (folder, _):
+        assert "another run is preparing" in refusal(capsys, "prepare", texts, "--destdir", tmp_path / "out")
+        assert folder.is_dir()
+
+
+def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
+    out, large = (
+        ["--tokenizer none --overwrite --workers 2 --destdir", tmp_path / "out"],
+        tmp_path / "large.txt",
+    )
+    large.write_text(chain_text(1000) * 150)
+    alibi_lm("prepare", texts, *out)
+    old = contents(tmp_path / "out")
+    with subprocess.Popen(
+        [BIN / "alibi-lm", *words_of("prepare", large, *out)], stdout=subprocess.PIPE
+    ) as process:
+        draft = tmp_path / ".out.building/scratch/train.ids"
+        while process.poll() is None and not (draft.exists() and draft.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+        process.communicate(timeout=60)  # returns only once the workers, which hold the pipe, have ended too
+    assert process.returncode == -9
+    assert contents(tmp_path / "out") == old
+    alibi_lm("prepare", large, *out)
+    assert read_manifest(tmp_path / "out")["splits"]["train"]["lines"] > 140_000
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["large.txt", "out"]
+
+
+def test_a_kill_between_the_two_renames_loses_nothing(texts, tmp_path, capsys):
+    alibi_lm("prepare", texts, "--tokenizer none --destdir", tmp_path / ".out.building/old")
+    old = contents(tmp_path / ".out.building/old")
+    assert "pass --overwrite" in refusal(capsys, "prepare", texts, "--destdir", tmp_path / "out")
+    assert contents(tmp_path / "out") == old
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "types"), [("wikitext-2", 33_280), ("wikitext-103", 267_744)])
+def test_wikitext_has_the_published_counts_and_fairseqs_ids(tmp_path, name, types):
+    source, expected = SHARED / name, {"train": 2_088_628, "valid": 217_646, "test": 245_569}
+    given = ["--srcdict", source / "dict.txt"] if name == "wikitext-103" else []
+    alibi_lm("prepare", source, *given, "--workers 1 --destdir", tmp_path / "ours")
+    manifest = read_manifest(tmp_path / "ours")
+    assert manifest["types"] == types == len(Dictionary.load(str(source / "dict.txt")))
+    assert {split: counts["tokens"] for split, counts in manifest["splits"].items()} == {
+        split: expected[split] for split in list(expected)[len(given) // 2 :]
+    }
+    stock_preprocess(
+        "--validpref",
+        source / "wiki.valid.tokens",
+        "--srcdict",
+        source / "dict.txt",
+        "--destdir",
+        tmp_path / "stock",
+    )
+    assert_same_files(tmp_path / "stock", tmp_path / "ours", ["dict.txt", "valid.bin", "valid.idx"])
+
+
+@needs_shared
+def test_all_the_novels_are_seen_as_hard_wrapped_and_wikitext_is_not():
+    assert [
+        path.name for path in (SHARED / "novels").iterdir() if not is_hard_wrapped(path.read_text())
+    ] == []
+    assert not is_hard_wrapped((SHARED / "wikitext-raw/wiki.valid.raw").read_text())

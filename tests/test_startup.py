@@ -1,0 +1,120 @@
+"""The start-up hook, registration with fairseq, and the stock commands as a user starts them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import ROOT, evaluate, fairseq_eval_lm, run, train_words, weights
+
+REGISTERED = (
+    "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
+)
+USER_DIR = "from argparse import Namespace; from fairseq.utils import import_user_module as use"
+
+
+def python(code, status=0, **options):
+    done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True, **options)
+    assert done.returncode == status, done.stderr[-2000:]
+    return done.stdout + done.stderr
+
+
+def test_the_hook_imports_nothing_else_at_start_up():
+    listing, off = "import sys; print(*sys.modules)", os.environ | {"ALIBI_NO_STARTUP_HOOK": "1"}
+    assert python(listing) == python(listing, env=off)
+    assert "alibi_plugin" not in python(listing).split()
+
+
+def test_hydra_needs_the_hook_and_the_switch_turns_it_off():
+    python("import hydra.conf")
+    assert "mutable default" in python(
+        "import hydra.conf", 1, env=os.environ | {"ALIBI_NO_STARTUP_HOOK": "1"}
+    )
+
+
+def test_other_dataclasses_are_left_alone():
+    import dataclasses
+
+    import fairseq  # noqa: F401
+
+    inner = dataclasses.make_dataclass("Inner", ["value"])
+    assert dataclasses.dataclass.__module__ == "dataclasses"
+    with pytest.raises(ValueError, match="mutable default"):
+        dataclasses.make_dataclass("Outer", [("inner", inner, inner(1))])
+
+
+def test_help_loads_neither_torch_nor_fairseq():
+    code = "import sys; from alibi_plugin import cli; cli._parser(); assert not {'torch', 'fairseq', 'numpy'} & set(sys.modules)"
+    python(code)
+    assert "prepare" in run("alibi-lm", "--help")
+
+
+def test_import_first_and_then_every_spelling_of_the_user_dir(tmp_path):
+    (tmp_path / "link").symlink_to(ROOT / "alibi_plugin")
+    folders = [
+        "alibi_plugin",
+        "alibi_plugin/",
+        "link",
+        f"{ROOT}/alibi_plugin/",
+        os.path.relpath(ROOT / "alibi_plugin", tmp_path),
+    ]
+    uses = "; ".join(f"use(Namespace(user_dir={folder!r}))" for folder in folders)
+    assert "already imported" not in python(
+        f"import alibi_plugin; {REGISTERED}; {USER_DIR}; {uses}", cwd=tmp_path
+    )
+
+
+def test_a_checkouts_folder_wins_over_the_installed_copy(tmp_path):
+    shutil.copytree(ROOT / "alibi_plugin", tmp_path / "checkout" / "alibi_plugin")
+    code = f"{USER_DIR}; use(Namespace(user_dir='checkout/alibi_plugin')); {REGISTERED}; import alibi_plugin as it; print(it.__file__)"
+    assert str(tmp_path / "checkout") in python(code, cwd=tmp_path)
+
+
+def test_a_submodule_that_imports_fairseq_can_come_first():
+    python(f"import alibi_plugin.compat; {REGISTERED}")
+
+
+def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "alibi_plugin", source / "alibi_plugin")
+    for name in ("_alibi_startup.py", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    python("from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
+    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    modules = {str(path.relative_to(ROOT)) for path in (ROOT / "alibi_plugin").rglob("*.py")}
+    assert names >= {"alibi_startup.pth", "_alibi_startup.py", *modules}
+
+
+def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):
+    run("fairseq-train", *train_words(corpus, "run", "--position sinusoidal"), cwd=tmp_path)
+    scoring = [
+        "--user-dir alibi_plugin --path run/checkpoint_last.pt --gen-subset valid --tokens-per-sample 300"
+    ]
+    printed = run("fairseq-eval-lm", corpus, *scoring, cwd=tmp_path)
+    (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 300")
+    assert f"Evaluated {row['tokens']:,} tokens" in printed
+    assert float(re.search(r"Perplexity: (\S+)", printed)[1]) == pytest.approx(row["perplexity"], abs=0.006)
+
+
+def test_a_mistake_in_a_stock_command_gets_one_line(corpus, tmp_path):
+    printed = run("fairseq-train", *train_words(corpus, tmp_path, "--position alibbi"), status=1)
+    assert printed.splitlines()[-1].startswith("error: unknown position method 'alibbi'")
+    assert "Traceback" not in printed
+
+
+def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
+    overrides = f"task.data={corpus} checkpoint.save_dir={tmp_path} optimization.max_update=2 task.tokens_per_sample=16"
+    run(
+        "fairseq-hydra-train",
+        "--config-dir",
+        ROOT / "examples",
+        "--config-name hydra",
+        overrides,
+        "lr_scheduler.warmup_updates=1",
+        cwd=tmp_path,
+    )
+    assert weights(tmp_path / "checkpoint_last.pt")["decoder.layers.1.fc1.weight"].shape == (512, 128)
+    assert 1 < fairseq_eval_lm(corpus, tmp_path / "checkpoint_last.pt") < 1000
