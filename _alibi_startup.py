@@ -31,9 +31,7 @@ class _Finder:
 
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if (
-            sys.meta_path[0] is not _Finder
-        ):  # pytest, for one, puts a finder first that would load hydra itself
+        if sys.meta_path[0] is not _Finder:  # pytest, for one, puts a finder first that would load hydra itself
             sys.meta_path[:] = [_Finder, *(finder for finder in sys.meta_path if finder is not _Finder)]
         if name not in _BEFORE_IMPORT and name not in _AFTER_IMPORT:
             return None
@@ -145,7 +143,4 @@ _BEFORE_IMPORT = {
     "fairseq.models.transformer.transformer_config": _allow_dataclass_defaults,
     "hydra.conf": _allow_dataclass_defaults,
 }
-_AFTER_IMPORT = {
-    "fairseq.utils": _accept_plugin_as_user_dir,
-    "hydra.core.plugins": _supply_find_module,
-}
+_AFTER_IMPORT = {"fairseq.utils": _accept_plugin_as_user_dir, "hydra.core.plugins": _supply_find_module}

@@ -36,9 +36,7 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
     if not isinstance(state, dict) or "model" not in state or not (state.get("cfg") or state.get("args")):
         raise UserError(f"{path} is not a fairseq checkpoint; give a file written by fairseq-train")
     if (version := _record(state).get("format_version", 0)) > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it"
-        )
+        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
     return state
 
 
@@ -117,9 +115,7 @@ def _allowed_classes() -> list[Any]:
 
 def _why_unreadable(path: Path, error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
-        return (
-            f"{path} holds a {found[1]}, and loading that could run code; save it again without that object"
-        )
+        return f"{path} holds a {found[1]}, and loading that could run code; save it again without that object"
     intact = _newest_intact(path)
     remedy = f"the newest intact checkpoint beside it is {intact}" if intact else "restore it from a copy"
     return f"{path} is damaged or not a checkpoint; {remedy}"

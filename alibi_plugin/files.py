@@ -46,6 +46,4 @@ def check_writable(path: Path, flag: str) -> None:
     if path.exists() and not path.is_file():
         raise UserError(f"{flag} {path} is not a regular file; give a file name")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise UserError(
-            f"{flag} {path} can't be written, since {folder} is not a writable folder; choose another"
-        )
+        raise UserError(f"{flag} {path} can't be written, since {folder} is not a writable folder; choose another")

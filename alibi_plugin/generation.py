@@ -36,9 +36,7 @@ class Decoding:
         if self.beam > 1 and self.samples:
             raise UserError("beam search does not sample; drop --beam or the sampling options")
         if self.temperature is not None and not 0 < self.temperature < math.inf:
-            raise UserError(
-                f"--temperature must be above 0, not {self.temperature}; omit it for greedy decoding"
-            )
+            raise UserError(f"--temperature must be above 0, not {self.temperature}; omit it for greedy decoding")
         if self.top_k is not None and self.top_k < 1:
             raise UserError(f"--top-k must be at least 1, not {self.top_k}")
         if self.top_p is not None and not 0 < self.top_p <= 1:
@@ -87,9 +85,7 @@ class _Search:
         self._eos, device = decoder.dictionary.eos(), decoder.version.device
         symbols = decoder.dictionary.symbols
         fillers = [index for index, symbol in enumerate(symbols) if symbol.startswith("madeupword")]
-        self._never = torch.tensor(
-            [decoder.dictionary.bos(), decoder.dictionary.pad(), *fillers], device=device
-        )
+        self._never = torch.tensor([decoder.dictionary.bos(), decoder.dictionary.pad(), *fillers], device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
         self._generators = [torch.Generator().manual_seed(decoding.seed % 2**63) for _ in range(prompts)]
         self._scores = torch.zeros(prompts, dtype=torch.float64, device=device)
@@ -99,13 +95,9 @@ class _Search:
 
     def log_probs(self, features: Tensor) -> Tensor:
         """(rows, V). A finished row can only repeat its line end, at no cost."""
-        log_probs = self._decoder.get_normalized_probs((self._decoder.output_layer(features), None), True)[
-            :, 0
-        ]
+        log_probs = self._decoder.get_normalized_probs((self._decoder.output_layer(features), None), True)[:, 0]
         if log_probs.isnan().any():
-            raise UserError(
-                "the model's probabilities are not finite; it has diverged, or needs --dtype float32"
-            )
+            raise UserError("the model's probabilities are not finite; it has diverged, or needs --dtype float32")
         log_probs = log_probs.float().index_fill_(1, self._never, -math.inf)
         if self._decoding.stop_at_newline:
             log_probs[self.finished] = -math.inf
@@ -149,8 +141,6 @@ class _Search:
         if decoding.top_p:
             weights *= weights.cumsum(1) - weights < decoding.top_p * weights.sum(1, keepdim=True)
         cumulative = weights.cumsum(1)
-        uniform = torch.stack(
-            [torch.rand(1, generator=each, dtype=torch.float64) for each in self._generators]
-        )
+        uniform = torch.stack([torch.rand(1, generator=each, dtype=torch.float64) for each in self._generators])
         drawn = torch.searchsorted(cumulative, uniform.to(weights.device) * cumulative[:, -1:], right=True)
         return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1)

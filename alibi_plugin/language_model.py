@@ -120,9 +120,7 @@ class LanguageModel:
         decoding = Decoding(max_new_tokens, **options)
         prompt_ids = [self.codec.prompt_ids(each) for each in prompt]
         if unknown := sum(ids.count(self.codec.dictionary.unk()) for ids in prompt_ids):
-            logger.warning(
-                "the model does not know %d of the prompt's words, and sees them as <unk>", unknown
-            )
+            logger.warning("the model does not know %d of the prompt's words, and sees them as <unk>", unknown)
         with out_of_memory_advice("--batch-size, --beam or --max-new-tokens"):
             new_ids = generate(self.model.decoder, prompt_ids, decoding)
         return [self._continued(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]

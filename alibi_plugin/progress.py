@@ -39,8 +39,6 @@ def _lines(label: str, total: int | None) -> Advance:
         done += amount
         if time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            print(
-                f"{label}: {done / total:.0%}" if total else f"{label}: {done:,}", file=sys.stderr, flush=True
-            )
+            print(f"{label}: {done / total:.0%}" if total else f"{label}: {done:,}", file=sys.stderr, flush=True)
 
     return advance

@@ -17,9 +17,7 @@ def print_table(rows: Sequence[dict[str, str]], text_columns: int = 1) -> None:
     for index, name in shown:
         table.add_column(Text(name), justify="left" if index < text_columns else "right", no_wrap=True)
     for row in rows:
-        table.add_row(
-            *(Text(row.get(name, "")) for _, name in shown)
-        )  # as Text, so that [brackets] stay text
+        table.add_row(*(Text(row.get(name, "")) for _, name in shown))  # as Text, so that [brackets] stay text
     # As wide as it needs: a narrow terminal may wrap a line, but must never cut digits off.
     Console(file=sys.stdout, width=10_000).print(table)
 

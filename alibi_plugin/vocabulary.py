@@ -66,7 +66,5 @@ def _why_no_dictionary(folder: Path) -> str:
     if not folder.is_dir():
         return f"the data folder {folder} does not exist; check the path, or make it with `alibi-lm prepare`"
     if any(folder.glob("dict.*.txt")):
-        return (
-            f"{folder} was binarized as translation pairs; use `alibi-lm prepare`, or fairseq's --only-source"
-        )
+        return f"{folder} was binarized as translation pairs; use `alibi-lm prepare`, or fairseq's --only-source"
     return f"{folder} has no {DICTIONARY}, so it is not a prepared corpus; make one with `alibi-lm prepare`"

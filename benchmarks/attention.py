@@ -87,20 +87,14 @@ def main() -> None:
     args.dtype = getattr(torch, args.dtype)
     torch.manual_seed(0)
     peak = peak_flops(args.device, args.dtype)
-    print(
-        f"{machine(args.device)}; {args.backend}, {args.dtype}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s\n"
-    )
+    print(f"{machine(args.device)}; {args.backend}, {args.dtype}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s\n")
     cases = [
         (backward, *case)
         for backward, cases in ((False, FORWARD), (True, FORWARD_AND_BACKWARD))
         for case in cases.items()
     ]
     print_table(
-        [
-            measure(time, backward, target, args, peak)
-            for backward, time, target in cases
-            if time <= args.max_tokens
-        ]
+        [measure(time, backward, target, args, peak) for backward, time, target in cases if time <= args.max_tokens]
     )
 
 

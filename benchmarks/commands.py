@@ -24,9 +24,7 @@ def run(program: str, *words: object) -> Finished:
     split = [piece for word in words for piece in (word.split() if isinstance(word, str) else [str(word)])]
     with tempfile.TemporaryFile("w+") as log:
         started, peak = time.perf_counter(), 0
-        process = subprocess.Popen(
-            [Path(sysconfig.get_path("scripts"), program), *split], stdout=log, stderr=log
-        )
+        process = subprocess.Popen([Path(sysconfig.get_path("scripts"), program), *split], stdout=log, stderr=log)
         while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:
             peak = max(peak, _resident_bytes(process.pid))
             time.sleep(0.1)
@@ -57,9 +55,7 @@ def write_zipf_text(path: Path, tokens: int, types: int, seed: int = 0) -> None:
     cumulative = np.cumsum(1 / np.arange(1, types + 1))
     with path.open("w") as file:
         for start in range(0, tokens // 64, 2**14):
-            ranks = np.searchsorted(
-                cumulative, random.random((min(2**14, tokens // 64 - start), 63)) * cumulative[-1]
-            )
+            ranks = np.searchsorted(cumulative, random.random((min(2**14, tokens // 64 - start), 63)) * cumulative[-1])
             file.writelines(" ".join(line) + "\n" for line in words[ranks].tolist())
 
 

@@ -17,17 +17,15 @@ from pathlib import Path
 from commands import Finished, run, write_zipf_text
 
 LAYERS, WIDTH, FEED_FORWARD, WORDS, LENGTH, BATCH = 4, 256, 1024, 33_280, 512, 4096
-SIZES = f"--decoder-layers {LAYERS} --decoder-embed-dim {WIDTH} --decoder-ffn-embed-dim {FEED_FORWARD} --decoder-attention-heads 8"
+SIZES = f"--decoder-layers {LAYERS} --decoder-embed-dim {WIDTH} --decoder-ffn-embed-dim {FEED_FORWARD}"
 STOCK = f"--decoder-input-dim {WIDTH} --decoder-output-dim {WIDTH} --decoder-normalize-before"
 OURS = "--user-dir alibi_plugin --criterion fused_cross_entropy"
 TIED = "--share-decoder-input-output-embed"
-ADAPTIVE = (
-    "--adaptive-input-cutoff 2500,7500 --adaptive-softmax-cutoff 2500,7500"  # the paper's shares of the words
-)
+ADAPTIVE = "--adaptive-input-cutoff 2500,7500 --adaptive-softmax-cutoff 2500,7500"  # the paper's shares of the words
 RUNS = {
     "stock": f"--arch transformer_lm {STOCK} {TIED} --criterion cross_entropy",
     "ours": f"--arch transformer_lm_alibi {OURS} {TIED}",
-    "stock-paper": f"--arch transformer_lm_wiki103 {STOCK} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
+    "stock-paper": f"--arch transformer_lm_wiki103 {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
     "ours-paper": f"--arch transformer_lm_alibi_wiki103 {OURS} {ADAPTIVE}",
 }
 SPLITS = {"short": 64, "stride": LENGTH + 256, "valid": 16_384, "long": 65_536}
@@ -98,9 +96,7 @@ class Bench:
             f"--gen-subset {split} --tokens-per-sample {length} --num-workers 0 {self._stock_device()} {flags}",
             f"--model-overrides {str(limits).replace(' ', '')}",
         )
-        tokens, speed = re.search(
-            r"Evaluated ([\d,]+) tokens .*\(([\d.]+) tokens/s", finished.output
-        ).groups()
+        tokens, speed = re.search(r"Evaluated ([\d,]+) tokens .*\(([\d.]+) tokens/s", finished.output).groups()
         check(int(tokens.replace(",", "")) == SPLITS[split], "stock fairseq skipped tokens")
         return Measured(float(speed), finished.peak_bytes, _stock_loss(finished))
 
@@ -124,9 +120,7 @@ class Bench:
     def race(self, *contenders: Callable[[], Measured]) -> list[Measured]:
         """They take turns, and each keeps its best round: a shared machine only ever slows a run down."""
         rounds = [[contender() for contender in contenders] for _ in range(self.rounds)]
-        return [
-            max(each, key=lambda measured: measured.tokens_per_second) for each in zip(*rounds, strict=True)
-        ]
+        return [max(each, key=lambda measured: measured.tokens_per_second) for each in zip(*rounds, strict=True)]
 
     def _stock_device(self) -> str:
         return "--cpu" if self.device == "cpu" else "--fp16"
@@ -147,10 +141,7 @@ def measure_training(bench: Bench) -> None:
         ("train, paper's shape", "-paper", 1, ADAPTIVE_PASS_FLOPS),
     ):
         stock, ours = bench.race(lambda: bench.train(f"stock{suffix}"), lambda: bench.train(f"ours{suffix}"))  # noqa: B023
-        check(
-            math.isclose(stock.loss, ours.loss, rel_tol=0.1),
-            f"losses {stock.loss} and {ours.loss} in training",
-        )
+        check(math.isclose(stock.loss, ours.loss, rel_tol=0.1), f"losses {stock.loss} and {ours.loss} in training")
         bench.rows.append((work, stock, ours, target, 3 * flops))
 
 
@@ -169,10 +160,7 @@ def measure_scoring(bench: Bench) -> None:
             lambda: bench.our_score(f"ours{suffix}", "valid", length),  # noqa: B023
         )
         same_model = bench.our_score(f"stock{suffix}", "valid", length)
-        check(
-            abs(same_model.loss - stock.loss) < tolerance,
-            f"the two commands differ on one checkpoint: {work}",
-        )
+        check(abs(same_model.loss - stock.loss) < tolerance, f"the two commands differ on one checkpoint: {work}")
         bench.rows.append((work, stock, ours, target, flops))
     reference = bench.our_score("ours", "valid", 2048, "--first-tokens 4096 --attention-backend reference")
     fast = bench.our_score("ours", "valid", 2048, "--first-tokens 4096")
@@ -209,9 +197,7 @@ def report(bench: Bench) -> None:
     from alibi_plugin.tables import number, print_table
 
     peak = peak_flops(bench.device, torch.float32 if bench.device == "cpu" else torch.float16)
-    print(
-        f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n"
-    )
+    print(f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n")
     table = []
     for work, stock, ours, target, flops in bench.rows:
         ratio = stock and ours.tokens_per_second / stock.tokens_per_second
@@ -239,9 +225,7 @@ def report(bench: Bench) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--device", default="cpu", choices=("cpu", "cuda"), help="cuda runs both sides in float16"
-    )
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="cuda runs both sides in float16")
     parser.add_argument("--rounds", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

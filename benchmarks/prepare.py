@@ -27,25 +27,14 @@ def main() -> None:
             write_zipf_text(path, count, TYPES, seed)
         shared = ("--workers", args.workers, "--destdir")
         small = run(
-            "alibi-lm",
-            "prepare",
-            quarter,
-            "--valid",
-            valid,
-            "--tokenizer none",
-            *shared,
-            Path(scratch, "small"),
+            "alibi-lm", "prepare", quarter, "--valid", valid, "--tokenizer none", *shared, Path(scratch, "small")
         )
         fast = run("alibi-lm", "prepare", train, "--valid", valid, "--tokenizer none", *shared, ours)
-        slow = run(
-            "fairseq-preprocess", "--only-source --trainpref", train, "--validpref", valid, *shared, stock
-        )
+        slow = run("fairseq-preprocess", "--only-source --trainpref", train, "--validpref", valid, *shared, stock)
         names = ["dict.txt", "train.bin", "train.idx", "valid.bin", "valid.idx"]
         if filecmp.cmpfiles(stock, ours, names, shallow=False)[0] != names:
             raise SystemExit("wrong result: the two corpora differ")
-        print(
-            f"{train.stat().st_size / 1e6:.0f} MB, {tokens:,} tokens, {args.workers} workers, {os.cpu_count()} cores"
-        )
+        print(f"{train.stat().st_size / 1e6:.0f} MB, {tokens:,} tokens, {args.workers} workers, {os.cpu_count()} cores")
     speed_up = slow.seconds / fast.seconds
     print("The dictionary and all four binary files are identical. Memory is summed over all processes.\n")
     for name, finished in {
@@ -54,9 +43,7 @@ def main() -> None:
         "  a quarter of the text": small,
     }.items():
         print(f"{name:24}{finished.seconds:7.1f} s{finished.peak_bytes / 1e9:7.2f} GB")
-    print(
-        f"\nspeed-up {speed_up:.1f}×: target {TARGET_SPEED_UP}× {'met' if speed_up >= TARGET_SPEED_UP else 'MISSED'}"
-    )
+    print(f"\nspeed-up {speed_up:.1f}×: target {TARGET_SPEED_UP}× {'met' if speed_up >= TARGET_SPEED_UP else 'MISSED'}")
     print(f"memory: target {TARGET_BYTES / 1e9} GB {'met' if fast.peak_bytes < TARGET_BYTES else 'MISSED'}")
 
 

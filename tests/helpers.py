@@ -56,18 +56,8 @@ def dictionary(words=60):
 
 def small_model(words=60, seed=0, **flags):
     """In evaluation mode, with every weight random, so that no mistake hides behind a zero."""
-    sizes = {
-        "decoder_layers": 2,
-        "decoder_embed_dim": 32,
-        "decoder_ffn_embed_dim": 48,
-        "decoder_attention_heads": 4,
-    }
-    task = {
-        "tokens_per_sample": TRAIN_LENGTH,
-        "add_bos_token": False,
-        "max_target_positions": None,
-        "tpu": False,
-    }
+    sizes = {"decoder_layers": 2, "decoder_embed_dim": 32, "decoder_ffn_embed_dim": 48, "decoder_attention_heads": 4}
+    task = {"tokens_per_sample": TRAIN_LENGTH, "add_bos_token": False, "max_target_positions": None, "tpu": False}
     table = {"max_target_positions": 700} if flags.get("position") == "learned" else {}
     torch.manual_seed(seed)
     config = AlibiConfig(**sizes | task | table | {"dropout": 0.0} | flags)
@@ -144,18 +134,14 @@ def refusal(capsys, *parts):
 def run(program, *parts, status=0, **options):
     """Another process. Returns all that it printed."""
     words = [str(BIN / program), *words_of(*parts)]
-    done = subprocess.run(
-        words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=400, **options
-    )
+    done = subprocess.run(words, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=400, **options)
     assert done.returncode == status, done.stdout[-3000:]
     return done.stdout
 
 
 def weights(checkpoint):
     state = read_checkpoint(checkpoint, mmap=False)["model"]
-    return {
-        name: value for name, value in state.items() if not name.endswith("_float_tensor")
-    }  # uninitialised
+    return {name: value for name, value in state.items() if not name.endswith("_float_tensor")}  # uninitialised
 
 
 def assert_same_weights(first, second, tolerance=0.0):

@@ -28,9 +28,7 @@ def assert_matches_formula(inputs, backend="auto", slopes=None, window=None, pad
     assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
     upstream = torch.randn(actual.shape, generator=torch.Generator().manual_seed(1))
     leaves = [*inputs, *([slopes] if getattr(slopes, "requires_grad", False) else [])]
-    pairs = zip(
-        *(torch.autograd.grad(out, leaves, upstream.to(out)) for out in (actual, expected)), strict=True
-    )
+    pairs = zip(*(torch.autograd.grad(out, leaves, upstream.to(out)) for out in (actual, expected)), strict=True)
     for got, wanted in pairs:
         assert_close(got, wanted, atol=tolerance * max(1, wanted.abs().max().item()), rtol=0)
     with torch.no_grad():  # which cuts other tiles
@@ -103,9 +101,7 @@ def test_any_shape_slopes_window_and_padding_match_the_formula(data):
     share = data.draw(st.sampled_from([0, 0.3, 0.98]))
     padding = torch.rand(batch, time, generator=torch.Generator().manual_seed(2)) < share if share else None
     window = data.draw(st.none() | st.integers(1, time + 1))
-    assert_matches_formula(
-        inputs, "auto", slopes.requires_grad_(data.draw(st.booleans())), window, padding, 1e-4
-    )
+    assert_matches_formula(inputs, "auto", slopes.requires_grad_(data.draw(st.booleans())), window, padding, 1e-4)
 
 
 @settings(max_examples=150)
@@ -115,10 +111,7 @@ def test_tiles_cover_each_query_once_with_its_whole_span(data):
     queries = data.draw(st.integers(1, keys))
     spans = tuple(data.draw(st.lists(st.integers(1, keys), min_size=1, max_size=5)))
     tuning = Tuning(
-        *(
-            data.draw(st.sampled_from(options))
-            for options in ([64, 192], [32, 64], [0, 512], [0, 2**15], [1, 2**15])
-        )
+        *(data.draw(st.sampled_from(options)) for options in ([64, 192], [32, 64], [0, 512], [0, 2**15], [1, 2**15]))
     )
     positions = torch.arange(keys).expand(1, len(spans), keys)[..., None]
     covered = torch.zeros(1, len(spans), queries, 1)

@@ -50,9 +50,7 @@ def test_all_eight_of_the_authors_figures():
     figures = json.loads((AUTHORS / "expected.json").read_text())
     assert len(figures) == 8
     for figure in figures:
-        (row,) = model.evaluate(
-            text=AUTHORS / "valid.txt", lengths=[figure["length"]], stride=figure["stride"]
-        )
+        (row,) = model.evaluate(text=AUTHORS / "valid.txt", lengths=[figure["length"]], stride=figure["stride"])
         assert (row.tokens, row.perplexity) == (4943, pytest.approx(figure["perplexity"], rel=1e-4))
 
 
@@ -76,11 +74,11 @@ def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsy
     assert as_stock["perplexity"] == pytest.approx(65.39, abs=0.006)
 
     alibi_lm("convert --position alibi --path", original, "--out", converted)
-    assert "already exists" in refusal(
-        capsys, "convert --position alibi --path", original, "--out", converted
-    )
+    assert "already exists" in refusal(capsys, "convert --position alibi --path", original, "--out", converted)
     assert fairseq_eval_lm(data, converted, "--tokens-per-sample 512") == pytest.approx(49.7323, rel=1e-4)
-    shape = "--decoder-embed-dim 64 --decoder-ffn-embed-dim 128 --decoder-attention-heads 8 --criterion fused_cross_entropy"
+    shape = (
+        "--decoder-embed-dim 64 --decoder-ffn-embed-dim 128 --decoder-attention-heads 8 --criterion fused_cross_entropy"
+    )
     cutoffs = "--adaptive-input-cutoff 200,800 --adaptive-softmax-cutoff 200,800 --lr 1e-4 --dropout 0"
     tuned = fairseq_train(
         data,
@@ -96,14 +94,9 @@ def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsy
 
 def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained, tmp_path, capsys):
     stock = trained(STOCK_WIDTHS, arch="transformer_lm")
-    marked = altered(
-        stock, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024)
-    )
+    marked = altered(stock, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024))
     assert "pass --position alibi" in refusal(capsys, "eval", corpus, "--path", marked)
-    assert (
-        evaluate(tmp_path, corpus, "--path", marked, "--position alibi --lengths 16")[0]["position"]
-        == "alibi"
-    )
+    assert evaluate(tmp_path, corpus, "--path", marked, "--position alibi --lengths 16")[0]["position"] == "alibi"
 
 
 @pytest.mark.parametrize(
@@ -125,7 +118,9 @@ def test_stock_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arc
 
 def test_eval_equals_fairseq_with_no_plugin_loaded_at_a_longer_length(corpus, trained, tmp_path):
     checkpoint = trained(STOCK_WIDTHS, arch="transformer_lm")
-    flags = "--gen-subset valid --tokens-per-sample 50 --context-window 43 --model-overrides {'max_target_positions':50}"
+    flags = (
+        "--gen-subset valid --tokens-per-sample 50 --context-window 43 --model-overrides {'max_target_positions':50}"
+    )
     printed = run("fairseq-eval-lm", corpus, "--path", checkpoint, flags)
     (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths 50 --stride 7")
     assert float(printed.rpartition("Perplexity: ")[2]) == pytest.approx(row["perplexity"], abs=0.006)
@@ -141,14 +136,10 @@ def test_old_checkpoints_with_namespaces_meters_and_configs_load(corpus, trained
 
     stock = trained(STOCK_WIDTHS, arch="transformer_lm")
     flat = altered(stock, tmp_path / "flat.pt", as_flat_arguments)
-    pickled = altered(
-        stock, tmp_path / "config.pt", lambda state: state.update(cfg=OmegaConf.create(state["cfg"]))
-    )
+    pickled = altered(stock, tmp_path / "config.pt", lambda state: state.update(cfg=OmegaConf.create(state["cfg"])))
     rows = evaluate(tmp_path, corpus, "--path", stock, flat, pickled, "--lengths 16")
     assert rows[0]["nll"] == rows[1]["nll"] == rows[2]["nll"]
-    assert fairseq_eval_lm(corpus, flat, "--tokens-per-sample 16") == pytest.approx(
-        rows[0]["perplexity"], rel=1e-5
-    )
+    assert fairseq_eval_lm(corpus, flat, "--tokens-per-sample 16") == pytest.approx(rows[0]["perplexity"], rel=1e-5)
 
 
 def test_unlisted_classes_are_never_unpickled(corpus, trained, tmp_path, monkeypatch, capsys):

@@ -48,9 +48,7 @@ def scored_batches(monkeypatch):
 
     def record(self, models, sample):
         hypotheses = score(self, models, sample)
-        batches.append(
-            (sample["target"].shape, sum(len(each["positional_scores"]) for (each,) in hypotheses))
-        )
+        batches.append((sample["target"].shape, sum(len(each["positional_scores"]) for (each,) in hypotheses)))
         return hypotheses
 
     monkeypatch.setattr(SequenceScorer, "generate", record)
@@ -65,13 +63,9 @@ def test_a_mend_fails_loudly_on_other_code(monkeypatch):
         patching.substitute(options, "torch", torch, expects="import torch")
 
 
-@pytest.mark.parametrize(
-    "flags", ["", "--sample-break-mode eos", "--tokens-per-sample 50000", "--max-tokens 10"]
-)
+@pytest.mark.parametrize("flags", ["", "--sample-break-mode eos", "--tokens-per-sample 50000", "--max-tokens 10"])
 def test_eval_lm_scores_every_token_at_any_length(corpus, trained, scored_batches, flags):
-    assert (
-        1 < fairseq_eval_lm(corpus, trained("--position sinusoidal --max-target-positions 16"), flags) < 500
-    )
+    assert 1 < fairseq_eval_lm(corpus, trained("--position sinusoidal --max-target-positions 16"), flags) < 500
     assert sum(count for _, count in scored_batches) == len(read_split(corpus, "valid").ids)
 
 
@@ -113,9 +107,7 @@ def test_a_model_with_a_length_limit_never_scores_part_of_a_split(corpus, traine
 
 
 @pytest.mark.parametrize(
-    "change",
-    [lambda lines: [lines[1], lines[0], *lines[2:]], lambda lines: lines[:-8]],
-    ids=["order", "size"],
+    "change", [lambda lines: [lines[1], lines[0], *lines[2:]], lambda lines: lines[:-8]], ids=["order", "size"]
 )
 def test_another_dictionary_is_refused_everywhere(own_corpus, corpus, trained, tmp_path, capsys, change):
     path, message = own_corpus / "dict.txt", r"the dictionary .*data/dict.txt differs"
@@ -129,9 +121,7 @@ def test_another_dictionary_is_refused_everywhere(own_corpus, corpus, trained, t
         fairseq_train(Path(f"{corpus}:{own_corpus}"), tmp_path / "run")
 
 
-def test_a_dictionary_of_another_size_is_named_for_a_checkpoint_without_a_record(
-    own_corpus, trained, tmp_path
-):
+def test_a_dictionary_of_another_size_is_named_for_a_checkpoint_without_a_record(own_corpus, trained, tmp_path):
     bare = altered(trained(), tmp_path / "bare.pt", lambda state: state.pop("task_state"))
     with (own_corpus / "dict.txt").open("a") as file:
         file.write("extra 1\n")
@@ -150,14 +140,10 @@ def test_data_that_does_not_match_its_index_is_refused(own_corpus, trained, caps
         fairseq_eval_lm(own_corpus, trained())
 
 
-@pytest.mark.parametrize(
-    ("text", "message"), [("w1 <pad> w2\n", "has the word <pad>"), ("", "has no tokens")]
-)
+@pytest.mark.parametrize(("text", "message"), [("w1 <pad> w2\n", "has the word <pad>"), ("", "has no tokens")])
 def test_what_fairseq_preprocess_lets_through_is_refused(corpus, trained, tmp_path, capsys, text, message):
     (tmp_path / "text").write_text(text)
-    stock_preprocess(
-        "--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data"
-    )
+    stock_preprocess("--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data")
     assert message in refusal(capsys, "eval", tmp_path / "data", "--path", trained())
     with pytest.raises(UserError, match=message):
         fairseq_eval_lm(tmp_path / "data", trained())
@@ -187,12 +173,7 @@ def test_blocks_equal_fairseqs_own(corpus, mode, size):
 def test_a_block_of_one_enormous_line_does_not_copy_the_line(tmp_path, monkeypatch):
     (tmp_path / "text").write_text(chain_text(1000).replace("\n", " ") * 40)
     alibi_lm(
-        "prepare",
-        tmp_path / "text",
-        "--valid",
-        tmp_path / "text",
-        "--tokenizer none --destdir",
-        tmp_path / "data",
+        "prepare", tmp_path / "text", "--valid", tmp_path / "text", "--tokenizer none --destdir", tmp_path / "data"
     )
     lines = MMapIndexedDataset(str(tmp_path / "data/train"))
     blocks = TokenBlockDataset(lines, lines.sizes, 64, pad=1, eos=2, include_targets=True)
@@ -202,9 +183,7 @@ def test_a_block_of_one_enormous_line_does_not_copy_the_line(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize(
-    "flags",
-    ["", "--bf16", "--fp16 --fp16-scale-window 2 --fp16-init-scale 65536"],
-    ids=["fp32", "bf16", "fp16"],
+    "flags", ["", "--bf16", "--fp16 --fp16-scale-window 2 --fp16-init-scale 65536"], ids=["fp32", "bf16", "fp16"]
 )
 def test_resuming_is_bit_identical_and_a_finished_run_is_left_alone(corpus, tmp_path, flags):
     flags += " --criterion fused_cross_entropy --attention-dropout 0.1 --max-update"
@@ -221,9 +200,7 @@ def test_a_mistyped_restore_file_stops_the_run(corpus, tmp_path):
         fairseq_train(corpus, tmp_path, "--restore-file typo.pt")
 
 
-def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(
-    corpus, trained, tmp_path, caplog
-):
+def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(corpus, trained, tmp_path, caplog):
     with pytest.raises(UserError, match="--position alibi → rotary"):
         fairseq_train(corpus, tmp_path, "--position rotary --restore-file", trained())
     warm = weights(
@@ -237,8 +214,7 @@ def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(
     assert "--position learned → t5" in caplog.text
     assert warm["decoder.embed_positions.weight"].shape == (32, 4)
     torch.testing.assert_close(
-        warm["decoder.layers.0.fc1.weight"],
-        weights(trained("--position learned"))["decoder.layers.0.fc1.weight"],
+        warm["decoder.layers.0.fc1.weight"], weights(trained("--position learned"))["decoder.layers.0.fc1.weight"]
     )
 
 

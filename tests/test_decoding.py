@@ -48,9 +48,7 @@ def as_parquet(**columns):
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content)
     reader = Reader(**options)
-    return "".join(
-        chunk for file in files_in(tmp_path / name) for each in reader.documents(file) for chunk in each
-    )
+    return "".join(chunk for file in files_in(tmp_path / name) for each in reader.documents(file) for chunk in each)
 
 
 SAME_TEXT = {
@@ -69,9 +67,7 @@ SAME_TEXT = {
     "a.txt.bz2": bz2.compress(TEXT.encode()),
     "misnamed.txt": gzip.compress(TEXT.encode()),
     "a.zip": zipped({"../../a.txt": TEXT, "__MACOSX/._a.txt": b"\0\5", ".DS_Store": b"\0"}),
-    "a.jsonl.gz": gzip.compress(
-        json.dumps({"id": 1, "text": TEXT.replace("\n", "\r\n")}).encode("utf-8-sig")
-    ),
+    "a.jsonl.gz": gzip.compress(json.dumps({"id": 1, "text": TEXT.replace("\n", "\r\n")}).encode("utf-8-sig")),
     "rows.txt": json.dumps({"text": TEXT}).encode(),
     "a.parquet": as_parquet(title=["x"], text=[TEXT.rstrip()]),
 }
@@ -159,7 +155,6 @@ def test_only_hard_wrapped_text_is_unwrapped(tmp_path):
     assert "".join(unwrapped(WRAPPED.splitlines(keepends=True))) == paragraph * 5
     sentences = ("Each of these lines is one whole sentence of about equal length.\n" * 4 + "\n") * 5
     code = (
-        "def add(a, b):\n    total = a + b\n    print('the sum of the two numbers is', total)\n    return total\n\n"
-        * 9
+        "def add(a, b):\n    total = a + b\n    print('the sum of the two numbers is', total)\n    return total\n\n" * 9
     )
     assert not any(map(is_hard_wrapped, [sentences, code, paragraph * 20, (paragraph + "\n") * 20]))

@@ -16,9 +16,7 @@ from helpers import BIN, ROOT, assert_same_weights, evaluate, fairseq_train, run
 from alibi_plugin.checkpoint_file import read_checkpoint
 
 KILLS = int(os.environ.get("ALIBI_TEST_KILLS", 4))
-EXACT = (
-    "--dropout 0 --optimizer sgd --momentum 0.9 --lr 0.1 --share-decoder-input-output-embed --max-update 6"
-)
+EXACT = "--dropout 0 --optimizer sgd --momentum 0.9 --lr 0.1 --share-decoder-input-output-embed --max-update 6"
 FUSED = "--criterion fused_cross_entropy"
 
 
@@ -34,16 +32,12 @@ def free_port():
 
 
 def torchrun(*words):
-    return run(
-        "torchrun", "--nproc-per-node 2 --master-addr 127.0.0.1 --master-port", free_port(), "-m", *words
-    )
+    return run("torchrun", "--nproc-per-node 2 --master-addr 127.0.0.1 --master-port", free_port(), "-m", *words)
 
 
 def start(words, log, **environment):
     with log.open("a") as file:
-        return subprocess.Popen(
-            words, stdout=file, stderr=file, env=os.environ | environment, start_new_session=True
-        )
+        return subprocess.Popen(words, stdout=file, stderr=file, env=os.environ | environment, start_new_session=True)
 
 
 def wait_until(condition, process, log):
@@ -69,10 +63,7 @@ def fake_program(folder, name, body):
 
 @pytest.mark.parametrize(
     "flags",
-    [
-        f"--ddp-backend pytorch_ddp {FUSED} --position t5 --checkpoint-activations",
-        f"--ddp-backend legacy_ddp {FUSED}",
-    ],
+    [f"--ddp-backend pytorch_ddp {FUSED} --position t5 --checkpoint-activations", f"--ddp-backend legacy_ddp {FUSED}"],
 )
 def test_two_processes_equal_one_with_update_freq_2(corpus, tmp_path, flags):
     torchrun("fairseq_cli.train", *train_words(corpus, tmp_path / "two", EXACT, flags))
@@ -88,23 +79,18 @@ def test_fairseqs_own_spawning_with_zero_sharding_equals_one_process_and_resumes
         address = f"--distributed-init-method tcp://127.0.0.1:{free_port()} --distributed-world-size 2"
         run(
             "fairseq-train",
-            *train_words(
-                corpus, tmp_path / "two", flags, address, "--zero-sharding os --max-update", updates
-            ),
+            *train_words(corpus, tmp_path / "two", flags, address, "--zero-sharding os --max-update", updates),
         )
     one = fairseq_train(corpus, tmp_path / "one", flags, "--update-freq 2")
     assert_same_weights(one, tmp_path / "two/checkpoint_last.pt", tolerance=1e-5)
     assert [
-        each["num_updates"]
-        for each in read_checkpoint(tmp_path / "two/checkpoint_last.pt")["optimizer_history"]
+        each["num_updates"] for each in read_checkpoint(tmp_path / "two/checkpoint_last.pt")["optimizer_history"]
     ] == [3, 6]
 
 
 def test_fairseqs_own_slurm_start(corpus, tmp_path):
     fake_program(tmp_path, "scontrol", "echo 127.0.0.1")
-    words = train_words(
-        corpus, tmp_path / "two", EXACT, "--distributed-world-size 2 --distributed-port", free_port()
-    )
+    words = train_words(corpus, tmp_path / "two", EXACT, "--distributed-world-size 2 --distributed-port", free_port())
     job = {
         "PATH": f"{tmp_path}:{os.environ['PATH']}",
         "SLURM_STEP_NODELIST": "here",
@@ -117,9 +103,7 @@ def test_fairseqs_own_slurm_start(corpus, tmp_path):
     ]
     assert [task.wait(200) for task in tasks] == [0, 0], (tmp_path / "log").read_text()[-3000:]
     assert_same_weights(
-        fairseq_train(corpus, tmp_path / "one", EXACT, "--update-freq 2"),
-        tmp_path / "two/checkpoint_last.pt",
-        2e-6,
+        fairseq_train(corpus, tmp_path / "one", EXACT, "--update-freq 2"), tmp_path / "two/checkpoint_last.pt", 2e-6
     )
 
 
@@ -196,23 +180,17 @@ def slurm_job(tmp_path, srun):
         f'if [[ $1 == show ]]; then echo 127.0.0.1; echo other; else echo "$@" > "{tmp_path}/asked"; fi',
     )
     fake_program(tmp_path, "srun", srun)
-    job = {
-        "SLURM_JOB_ID": str(free_port() % 10_000),
-        "SLURM_JOB_NODELIST": "here",
-        "SLURM_JOB_NUM_NODES": "2",
-    }
+    job = {"SLURM_JOB_ID": str(free_port() % 10_000), "SLURM_JOB_NODELIST": "here", "SLURM_JOB_NUM_NODES": "2"}
     return job | {"SLURM_SUBMIT_DIR": str(ROOT), "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}"}
 
 
 def test_the_slurm_recipe_trains_on_two_nodes_and_its_checkpoint_scores_in_one_process(corpus, tmp_path):
     job = slurm_job(tmp_path, 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!')
-    small = "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 --warmup-updates 1 --max-update 3 --bf16"
+    small = (
+        "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 --warmup-updates 1 --max-update 3 --bf16"
+    )
     recipe = words_of(
-        corpus,
-        tmp_path / "run",
-        "--length 16 --tokens-per-update 256 --max-tokens 64 --",
-        small,
-        "--num-workers 0",
+        corpus, tmp_path / "run", "--length 16 --tokens-per-update 256 --max-tokens 64 --", small, "--num-workers 0"
     )
     assert start([ROOT / "examples/large.sbatch", *recipe], tmp_path / "log", **job).wait(300) == 0, (
         tmp_path / "log"
@@ -220,9 +198,7 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_its_checkpoint_scores_in_one_p
     assert "256 = 16 long × 4 a batch × 2 batches × 2 GPUs" in (tmp_path / "log").read_text()
     assert (
         1
-        < evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 64")[0][
-            "perplexity"
-        ]
+        < evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 64")[0]["perplexity"]
         < 1000
     )
 

@@ -60,9 +60,7 @@ def point_hub_at(monkeypatch, tmp_path, port):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.setattr(constants, "ENDPOINT", address)
     monkeypatch.setattr(hf_api.api, "endpoint", address)
-    monkeypatch.setattr(
-        constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
-    )
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
@@ -122,9 +120,7 @@ def test_a_wrong_download_is_refused(wikitext, tmp_path, capsys, content, messag
 
 def test_wikitext_103_is_checked_against_its_hashes(server, tmp_path, capsys):
     server.files["wikitext-103-v1/train-00000-of-00002.parquet"] = as_parquet(text=["a"])
-    assert "does not have its published SHA-256" in refusal(
-        capsys, "prepare wikitext-103 --destdir", tmp_path / "out"
-    )
+    assert "does not have its published SHA-256" in refusal(capsys, "prepare wikitext-103 --destdir", tmp_path / "out")
 
 
 def test_bookcorpus_lists_its_shards_and_says_which_copy_it_is(server, tmp_path, monkeypatch, caplog):
@@ -136,16 +132,11 @@ def test_bookcorpus_lists_its_shards_and_says_which_copy_it_is(server, tmp_path,
         for shard in range(2)
     }
     alibi_lm(
-        "prepare bookcorpus --tokenizer-model",
-        wordpiece_vocabulary(tmp_path / "v.txt"),
-        "--destdir",
-        tmp_path / "out",
+        "prepare bookcorpus --tokenizer-model", wordpiece_vocabulary(tmp_path / "v.txt"), "--destdir", tmp_path / "out"
     )
     assert text_of(tmp_path / "out", "valid") in [chain_text(9, book) for book in range(6)]
     assert "README.md" not in server.fetched
-    assert all(
-        words in caplog.text for words in ("withdrawn", "lucadiliello/bookcorpusopen", "not the paper's")
-    )
+    assert all(words in caplog.text for words in ("withdrawn", "lucadiliello/bookcorpusopen", "not the paper's"))
 
 
 def test_berts_vocabulary_is_checked_too(server, texts, tmp_path, capsys):
@@ -162,7 +153,5 @@ def test_offline_it_says_how_to_pass_local_files_without_waiting(tmp_path, monke
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         point_hub_at(monkeypatch, tmp_path, unanswered.getsockname()[1])
-        assert "alibi-lm prepare FOLDER_OR_FILE" in refusal(
-            capsys, "prepare", name, "--destdir", tmp_path / "out"
-        )
+        assert "alibi-lm prepare FOLDER_OR_FILE" in refusal(capsys, "prepare", name, "--destdir", tmp_path / "out")
     assert sum(waits) < 2

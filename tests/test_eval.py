@@ -4,16 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import (
-    ADAPTIVE,
-    RELATIVE_METHODS,
-    alibi_lm,
-    evaluate,
-    fairseq_eval_lm,
-    random_tokens,
-    refusal,
-    small_model,
-)
+from helpers import ADAPTIVE, RELATIVE_METHODS, alibi_lm, evaluate, fairseq_eval_lm, random_tokens, refusal, small_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import naive_losses, perplexity
@@ -47,18 +38,11 @@ def test_windows_score_each_token_once_with_the_right_context(tokens, length, ba
         scored += [(int(target), int(row[0])) for row in inputs for target in row[-windows.scored :]]
     expected = [(target, max(0, target // stride * stride - (length - stride))) for target in range(tokens)]
     assert scored == expected
-    assert context_sizes(tokens, length, stride).tolist() == [
-        target - start + 1 for target, start in expected
-    ]
+    assert context_sizes(tokens, length, stride).tolist() == [target - start + 1 for target, start in expected]
 
 
 @settings(max_examples=25)
-@given(
-    st.sampled_from([*RELATIVE_METHODS, "sinusoidal", "learned"]),
-    st.integers(1, 90),
-    st.integers(1, 30),
-    st.data(),
-)
+@given(st.sampled_from([*RELATIVE_METHODS, "sinusoidal", "learned"]), st.integers(1, 90), st.integers(1, 30), st.data())
 def test_each_tokens_loss_equals_the_naive_loop(position, tokens, length, data):
     model, ids = small_model(position=position), random_tokens(tokens).numpy()
     stride = data.draw(st.integers(1, length))
@@ -67,9 +51,7 @@ def test_each_tokens_loss_equals_the_naive_loop(position, tokens, length, data):
 
 
 @pytest.mark.parametrize("position", RELATIVE_METHODS)
-@pytest.mark.parametrize(
-    ("length", "batch_tokens", "ranks"), [(1, 50, 1), (9, 4, 1), (9, 50, 3), (600, 333, 2)]
-)
+@pytest.mark.parametrize(("length", "batch_tokens", "ranks"), [(1, 50, 1), (9, 4, 1), (9, 50, 3), (600, 333, 2)])
 def test_a_stream_equals_one_pass_with_that_window(position, length, batch_tokens, ranks):
     decoder, ids = small_model(position=position).decoder, random_tokens(1500 if length > 9 else 130).numpy()
     shares = [Unjoined(ALONE.device, rank, ranks) for rank in range(ranks)]
@@ -78,39 +60,23 @@ def test_a_stream_equals_one_pass_with_that_window(position, length, batch_token
     assert losses == pytest.approx(naive_losses(windowed, ids, len(ids), len(ids)).numpy(), abs=2e-4)
 
 
-@pytest.mark.parametrize(
-    "flags", ["", "--position sinusoidal", ADAPTIVE], ids=["alibi", "sinusoidal", "adaptive"]
-)
+@pytest.mark.parametrize("flags", ["", "--position sinusoidal", ADAPTIVE], ids=["alibi", "sinusoidal", "adaptive"])
 @pytest.mark.parametrize(("length", "stride"), [(8, 8), (16, 1), (16, 3), (64, 64), (100, 37)])
 def test_eval_equals_the_naive_loop_and_fairseq_eval_lm(corpus, trained, tmp_path, flags, length, stride):
     checkpoint, ids = trained(flags), read_split(corpus, "valid").ids
     (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths", length, "--stride", stride)
     naive = perplexity(naive_losses(alibi_plugin.load(checkpoint).model, ids, length, stride))
-    stock = fairseq_eval_lm(
-        corpus, checkpoint, "--tokens-per-sample", length, "--context-window", length - stride
-    )
+    stock = fairseq_eval_lm(corpus, checkpoint, "--tokens-per-sample", length, "--context-window", length - stride)
     assert row["perplexity"] == pytest.approx(naive, rel=1e-5)
     assert row["perplexity"] == pytest.approx(stock, rel=1e-5)
-    assert (row["tokens"], row["train_length"], row["length"], row["stride"]) == (
-        len(ids),
-        16,
-        length,
-        stride,
-    )
+    assert (row["tokens"], row["train_length"], row["length"], row["stride"]) == (len(ids), 16, length, stride)
     assert row["nll"] == pytest.approx(math.log(naive), rel=1e-5)
 
 
 def test_several_checkpoints_give_a_table_json_plots_and_token_scores(corpus, trained, tmp_path, capsys):
     paths = [trained(), trained("--position learned")]
     capsys.readouterr()
-    files = [
-        "--plot",
-        tmp_path / "a/b.png",
-        "--position-plot",
-        tmp_path / "c.svg",
-        "--token-log-probs",
-        tmp_path / "d",
-    ]
+    files = ["--plot", tmp_path / "a/b.png", "--position-plot", tmp_path / "c.svg", "--token-log-probs", tmp_path / "d"]
     rows = evaluate(tmp_path, corpus, "--path", *paths, "--lengths 16,64", *files)
     table = capsys.readouterr().out.splitlines()
     assert [(row["position"], row["length"]) for row in rows] == [
@@ -126,19 +92,12 @@ def test_several_checkpoints_give_a_table_json_plots_and_token_scores(corpus, tr
     scores = parquet.read_table(tmp_path / "d").slice(0, rows[0]["tokens"]).to_pydict()
     assert -np.mean(scores["log_prob"]) == pytest.approx(rows[0]["nll"])
     assert scores["token"][-1] == "</s>"
-    assert [row.as_json()["nll"] for row in read_results(tmp_path / "scores.json")] == [
-        row["nll"] for row in rows
-    ]
+    assert [row.as_json()["nll"] for row in read_results(tmp_path / "scores.json")] == [row["nll"] for row in rows]
 
 
 def test_loss_by_position_groups_the_token_losses(corpus, trained):
     (row,) = alibi_plugin.load(trained()).evaluate(corpus, lengths=[6])
-    assert [(each["first"], each["last"]) for each in row.loss_by_position] == [
-        (1, 1),
-        (2, 2),
-        (3, 4),
-        (5, 6),
-    ]
+    assert [(each["first"], each["last"]) for each in row.loss_by_position] == [(1, 1), (2, 2), (3, 4), (5, 6)]
     assert row.loss_by_position[0]["nll"] == pytest.approx(row.losses[::6].mean())
     assert row.loss_by_position[2]["nll"] == pytest.approx(np.r_[row.losses[2::6], row.losses[3::6]].mean())
 
@@ -147,9 +106,7 @@ def test_the_interval_covers_the_truth_for_correlated_losses():
     random = np.random.default_rng(0)
     intervals = [exp_mean_interval(3 + random.normal(size=400).repeat(25)) for _ in range(40)]
     assert 34 <= sum(low < math.exp(3) < high for low, high in intervals) <= 40
-    assert np.mean([math.log(high / low) for low, high in intervals]) == pytest.approx(
-        2 * 1.96 / 20, rel=0.15
-    )
+    assert np.mean([math.log(high / low) for low, high in intervals]) == pytest.approx(2 * 1.96 / 20, rel=0.15)
 
 
 def test_text_equals_the_binarized_split(corpus, texts, trained, tmp_path):
@@ -230,9 +187,7 @@ def test_a_diverged_model_gets_no_perplexity(corpus, trained, tmp_path, capsys):
 )
 def test_mistakes_get_one_line_and_write_nothing(corpus, trained, tmp_path, capsys, position, flags, message):
     checkpoint = trained(f"--position {position}".removesuffix("--position alibi"))
-    assert message in refusal(
-        capsys, "eval", corpus, "--path", checkpoint, "--json", tmp_path / "out.json", flags
-    )
+    assert message in refusal(capsys, "eval", corpus, "--path", checkpoint, "--json", tmp_path / "out.json", flags)
     assert not list(tmp_path.iterdir())
 
 

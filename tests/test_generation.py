@@ -55,19 +55,13 @@ def test_a_wide_beam_that_stops_at_line_ends_finds_the_best_line():
     ]
 
 
-@pytest.mark.parametrize(
-    "options", [{"sample": True}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.6}], ids=str
-)
+@pytest.mark.parametrize("options", [{"sample": True}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.6}], ids=str)
 def test_samples_follow_the_models_distribution(options):
     model, draws = small_model(words=8, decoder_layers=1), 500
     expected = (next_log_probs(model, [5]) / options.get("temperature", 1)).softmax(0)
     likelier = expected[None, :] > expected[:, None]
-    expected *= (likelier.sum(1) < options.get("top_k", 99)) & (
-        (likelier * expected).sum(1) < options.get("top_p", 2)
-    )
-    counts = Counter(
-        generate(model.decoder, [[5]], Decoding(1, seed=seed, **options))[0][0] for seed in range(draws)
-    )
+    expected *= (likelier.sum(1) < options.get("top_k", 99)) & ((likelier * expected).sum(1) < options.get("top_p", 2))
+    counts = Counter(generate(model.decoder, [[5]], Decoding(1, seed=seed, **options))[0][0] for seed in range(draws))
     assert [counts[token] / draws for token in range(8)] == pytest.approx(
         (expected / expected.sum()).tolist(), abs=0.06
     )

@@ -12,10 +12,7 @@ from torch.testing import assert_close
 from alibi_plugin.attention import alibi_attention
 from alibi_plugin.generation import Decoding, generate
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 HALF = [torch.float16, torch.bfloat16]
@@ -36,8 +33,7 @@ def fresh_compiler_and_no_fallback():
 @pytest.mark.parametrize("backend", ["sdpa", "flex", "auto"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize(
-    ("heads", "time", "window", "padded"),
-    [(6, 777, None, False), (8, 2500, 300, True), (8, 9001, None, False)],
+    ("heads", "time", "window", "padded"), [(6, 777, None, False), (8, 2500, 300, True), (8, 9001, None, False)]
 )
 def test_output_and_gradients_match_the_formula(backend, dtype, heads, time, window, padded):
     padding = (torch.arange(time, device="cuda") < 100)[None] if padded else None
@@ -94,11 +90,7 @@ def test_training_and_scoring(corpus, tmp_path, flags):
     shape = "--decoder-embed-dim 64 --tokens-per-sample 256 --max-update 40 --criterion fused_cross_entropy"
     words = [word for word in train_words(corpus, tmp_path, shape, flags) if word != "--cpu"]
     printed = run(
-        "torchrun",
-        "--standalone --nproc-per-node",
-        min(2, torch.cuda.device_count()),
-        "-m fairseq_cli.train",
-        *words,
+        "torchrun", "--standalone --nproc-per-node", min(2, torch.cuda.device_count()), "-m fairseq_cli.train", *words
     )
     assert "FlexAttention failed" not in printed
     scoring = (corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 512")

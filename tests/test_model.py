@@ -56,9 +56,7 @@ def stock_twin(model):
 
 
 def built(*flags, words=60):
-    cfg = parsed(
-        options.get_training_parser, ["data", "--task", "language_modeling", *" ".join(flags).split()]
-    )
+    cfg = parsed(options.get_training_parser, ["data", "--task", "language_modeling", *" ".join(flags).split()])
     with torch.device("meta"):
         return tasks.get_task("language_modeling")(cfg.task, dictionary(words)).build_model(cfg.model)
 
@@ -70,9 +68,7 @@ def test_baselines_give_stock_logits_and_weights_move_both_ways(flags):
     tokens[0, :9] = tokens[1, 100:] = PAD
     real = tokens != PAD
     # Stock fairseq gives NaN for a row that starts with padding, so it gets that row without.
-    assert_close(
-        log_probs(model, tokens)[1:][real[1:]], log_probs(stock, tokens[1:])[real[1:]], atol=2e-4, rtol=0
-    )
+    assert_close(log_probs(model, tokens)[1:][real[1:]], log_probs(stock, tokens[1:])[real[1:]], atol=2e-4, rtol=0)
     assert_close(log_probs(model, tokens)[:1, 9:], log_probs(stock, tokens[:1, 9:]), atol=2e-4, rtol=0)
     model.load_state_dict(stock.state_dict(), strict=True)
 
@@ -131,9 +127,7 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
     buffer, keys_read, attention = state.caches[0]._buffer, [], F.scaled_dot_product_attention
     with monkeypatch.context() as patch:
         patch.setattr(
-            F,
-            "scaled_dot_product_attention",
-            lambda q, k, *more: keys_read.append(k.size(2)) or attention(q, k, *more),
+            F, "scaled_dot_product_attention", lambda q, k, *more: keys_read.append(k.size(2)) or attention(q, k, *more)
         )
         for token in tokens[0, 4001:]:
             state.reorder(torch.tensor([0]))
@@ -157,9 +151,7 @@ def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, monkeypatch):
         parts = zip(*adaptive(model(inputs)[0][real], target[real]), strict=True)
         losses[1] = sum(F.cross_entropy(logits, words, reduction="sum") for logits, words in parts)
     assert_close(*losses)
-    assert_close(
-        *(torch.autograd.grad(loss / 7, list(model.parameters())) for loss in losses), atol=1e-4, rtol=1e-4
-    )
+    assert_close(*(torch.autograd.grad(loss / 7, list(model.parameters())) for loss in losses), atol=1e-4, rtol=1e-4)
     assert_close(-model.target_log_probs(inputs, target), each)
 
 
@@ -196,16 +188,11 @@ def test_parameter_counts(arch, words, millions):
 
 
 def test_wiki103_has_the_stock_architectures_settings_and_shapes():
-    ours, stock = (
-        built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103")
-    )
-    assert {n: p.shape for n, p in ours.named_parameters()} == {
-        n: p.shape for n, p in stock.named_parameters()
-    }
+    ours, stock = (built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103"))
+    assert {n: p.shape for n, p in ours.named_parameters()} == {n: p.shape for n, p in stock.named_parameters()}
     for name, value in stock.decoder.args.items():
         assert (
-            name in ("_name", "base_shuffle", "max_target_positions")
-            or getattr(ours.decoder.config, name) == value
+            name in ("_name", "base_shuffle", "max_target_positions") or getattr(ours.decoder.config, name) == value
         ), name
 
 
@@ -281,15 +268,10 @@ def test_stock_options_train(corpus, tmp_path, flags):
 def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position):
     flags = f"--position {position} --attention-dropout 0.1 --optimizer sgd --lr 0.1"
     plain = weights(fairseq_train(corpus, tmp_path / "plain", flags))
-    assert_close(
-        weights(fairseq_train(corpus, tmp_path / "checkpointed", flags, "--checkpoint-activations")), plain
-    )
+    assert_close(weights(fairseq_train(corpus, tmp_path / "checkpointed", flags, "--checkpoint-activations")), plain)
 
 
 def test_training_with_the_fused_criterion_gives_cross_entropys_weights(corpus, tmp_path):
     flags = "--optimizer sgd --lr 0.1 --sample-break-mode eos --criterion"
-    runs = [
-        fairseq_train(corpus, tmp_path / name, flags, name)
-        for name in ("cross_entropy", "fused_cross_entropy")
-    ]
+    runs = [fairseq_train(corpus, tmp_path / name, flags, name) for name in ("cross_entropy", "fused_cross_entropy")]
     assert_close(*map(weights, runs))

@@ -45,9 +45,7 @@ def test_t5_matches_transformers():
     from transformers.models.t5.modeling_t5 import T5Attention
 
     ours = method("t5")
-    theirs = T5Attention(
-        T5Config(num_heads=4, is_decoder=True), has_relative_attention_bias=True, layer_idx=0
-    )
+    theirs = T5Attention(T5Config(num_heads=4, is_decoder=True), has_relative_attention_bias=True, layer_idx=0)
     theirs.relative_attention_bias.weight = ours.weight
     assert torch.equal(table(ours), theirs.compute_bias(300, 300)[0, :, -1].flip(-1))
 
@@ -55,9 +53,7 @@ def test_t5_matches_transformers():
 def test_kerple_is_the_log_form():
     kerple = method("kerple")
     for head, (r1, r2) in enumerate(zip(kerple.r1.tolist(), kerple.r2.tolist(), strict=True)):
-        assert table(kerple)[head].tolist() == pytest.approx(
-            [-r1 * math.log(1 + r2 * d) for d in range(300)], rel=1e-5
-        )
+        assert table(kerple)[head].tolist() == pytest.approx([-r1 * math.log(1 + r2 * d) for d in range(300)], rel=1e-5)
 
 
 def test_custom_slopes_and_interpolation():
@@ -102,9 +98,7 @@ def test_the_docs_example_of_a_new_method_trains_and_scores(corpus, tmp_path):
     (tmp_path / "my_methods").mkdir()
     (tmp_path / "my_methods" / "__init__.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
     run("fairseq-train", *train_words(corpus, "run", "--user-dir my_methods --position sqrt"), cwd=tmp_path)
-    scored = run(
-        "alibi-lm", "eval", corpus, "--user-dir my_methods --path run/checkpoint_last.pt", cwd=tmp_path
-    )
+    scored = run("alibi-lm", "eval", corpus, "--user-dir my_methods --path run/checkpoint_last.pt", cwd=tmp_path)
     assert len(re.findall(r"sqrt +16 +\d+", scored)) == 5
     with pytest.raises(UserError, match="pass the --user-dir that registers it"):
         fairseq_train(corpus, tmp_path / "again", "--position sqrt")

@@ -9,17 +9,7 @@ import pytest
 from fairseq import options
 from fairseq.data import Dictionary
 from fairseq_cli import preprocess
-from helpers import (
-    BIN,
-    SHARED,
-    alibi_lm,
-    chain_text,
-    evaluate,
-    fairseq_train,
-    needs_shared,
-    refusal,
-    words_of,
-)
+from helpers import BIN, SHARED, alibi_lm, chain_text, evaluate, fairseq_train, needs_shared, refusal, words_of
 
 import alibi_plugin
 from alibi_plugin.data import binarizing, decoding, destination, spool, tokenizing
@@ -27,10 +17,7 @@ from alibi_plugin.data.corpus import TextCodec, read_manifest, read_split
 from alibi_plugin.data.unwrapping import is_hard_wrapped
 from alibi_plugin.vocabulary import Vocabulary
 
-BINARIES = [
-    "dict.txt",
-    *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx")),
-]
+BINARIES = ["dict.txt", *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx"))]
 SENTENCE = "The café, she said, wasn't open on Sunday."
 
 
@@ -68,9 +55,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
     odd = "\n \t\n<unk> a </s> <s> b\u00a0c\u2028d\x0ce\u200bf madeupword0000 #fairseq:overwrite\r\n"
     for seed, split in enumerate(("train", "valid", "test")):
         long_line = chain_text(40, 9).replace("\n", " ")
-        (tmp_path / split).write_text(
-            f"{chain_text(60, seed, 70 + seed)}{odd}{long_line}\nlast{seed}", newline=""
-        )
+        (tmp_path / split).write_text(f"{chain_text(60, seed, 70 + seed)}{odd}{long_line}\nlast{seed}", newline="")
     train, valid, test = (tmp_path / split for split in ("train", "valid", "test"))
     stock_preprocess(
         "--trainpref",
@@ -102,9 +87,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
 def test_the_manifest_records_sources_counts_and_unknown_words(tmp_path):
     (tmp_path / "a").write_text("x y\nx\n")
     (tmp_path / "b").write_text("x new <unk>\n")
-    alibi_lm(
-        "prepare", tmp_path / "a", "--valid", tmp_path / "b", "--tokenizer none --destdir", tmp_path / "out"
-    )
+    alibi_lm("prepare", tmp_path / "a", "--valid", tmp_path / "b", "--tokenizer none --destdir", tmp_path / "out")
     manifest = json.loads((tmp_path / "out/manifest.json").read_text())
     assert (manifest["format_version"], manifest["tokenizer"]["name"], manifest["types"]) == (1, "none", 8)
     assert manifest["sources"][0]["sha256"] == hashlib.sha256(b"x y\nx\n").hexdigest()
@@ -142,9 +125,7 @@ def test_whole_books_are_held_out_by_seed(books, tmp_path, form):
             for split in ("train", "valid", "test")
         ]
 
-    alibi_lm(
-        "prepare", books, "--valid", tmp_path / "books.jsonl", "--tokenizer none --destdir", tmp_path / "all"
-    )
+    alibi_lm("prepare", books, "--valid", tmp_path / "books.jsonl", "--tokenizer none --destdir", tmp_path / "all")
     splits = held_out(1, "a")
     assert list(map(len, splits)) == [6, 2, 2]
     assert len(set().union(*splits)) == 10
@@ -194,9 +175,7 @@ def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):
 def wordpiece_vocabulary(path):
     letters = "abcdefghijklmnopqrstuvwxyz0123456789"
     path.write_text(
-        "\n".join(
-            ["[PAD]", "[UNK]", "[CLS]", "the", "cafe", *",.'[]", *letters, *(f"##{each}" for each in letters)]
-        )
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "the", "cafe", *",.'[]", *letters, *(f"##{each}" for each in letters)])
     )
     return path
 
@@ -228,9 +207,7 @@ def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
     if tokenizer != "none":
         saved, total = (books / "0.txt").read_text(), text["nll"] * text["tokens"]
         assert text["bits_per_byte"] == pytest.approx(total / len(saved.encode()) / np.log(2))
-        assert text["word_perplexity"] == pytest.approx(
-            np.exp(total / (len(saved.split()) + saved.count("\n")))
-        )
+        assert text["word_perplexity"] == pytest.approx(np.exp(total / (len(saved.split()) + saved.count("\n"))))
     model = alibi_plugin.load(alone)
     expected = "the cafe, she said, wasn ' t open on sunday." if tokenizer == "wordpiece" else SENTENCE
     assert model.codec.decode(model.codec.prompt_ids(SENTENCE)) == expected
@@ -242,13 +219,7 @@ def test_srcdict_brings_its_tokenizer_and_a_model_can_be_given(books, tmp_path):
     alibi_lm("prepare", books, *splits, "--vocab-size 150 --destdir", tmp_path / "a")
     alibi_lm("prepare", books, *splits, "--srcdict", tmp_path / "a/dict.txt", "--destdir", tmp_path / "b")
     alibi_lm(
-        "prepare",
-        books,
-        *splits,
-        "--tokenizer-model",
-        tmp_path / "a/tokenizer.model",
-        "--destdir",
-        tmp_path / "c",
+        "prepare", books, *splits, "--tokenizer-model", tmp_path / "a/tokenizer.model", "--destdir", tmp_path / "c"
     )
     assert_same_files(tmp_path / "a", tmp_path / "b", [*BINARIES, "tokenizer.model"])
     assert_same_files(tmp_path / "a", tmp_path / "c", [*BINARIES, "tokenizer.model"])
@@ -319,16 +290,11 @@ def test_a_second_run_into_the_same_folder_is_refused(texts, tmp_path, capsys):
 
 
 def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
-    out, large = (
-        ["--tokenizer none --overwrite --workers 2 --destdir", tmp_path / "out"],
-        tmp_path / "large.txt",
-    )
+    out, large = (["--tokenizer none --overwrite --workers 2 --destdir", tmp_path / "out"], tmp_path / "large.txt")
     large.write_text(chain_text(1000) * 150)
     alibi_lm("prepare", texts, *out)
     old = contents(tmp_path / "out")
-    with subprocess.Popen(
-        [BIN / "alibi-lm", *words_of("prepare", large, *out)], stdout=subprocess.PIPE
-    ) as process:
+    with subprocess.Popen([BIN / "alibi-lm", *words_of("prepare", large, *out)], stdout=subprocess.PIPE) as process:
         draft = tmp_path / ".out.building/scratch/train.ids"
         while process.poll() is None and not (draft.exists() and draft.stat().st_size):
             time.sleep(0.005)
@@ -360,19 +326,12 @@ def test_wikitext_has_the_published_counts_and_fairseqs_ids(tmp_path, name, type
         split: expected[split] for split in list(expected)[len(given) // 2 :]
     }
     stock_preprocess(
-        "--validpref",
-        source / "wiki.valid.tokens",
-        "--srcdict",
-        source / "dict.txt",
-        "--destdir",
-        tmp_path / "stock",
+        "--validpref", source / "wiki.valid.tokens", "--srcdict", source / "dict.txt", "--destdir", tmp_path / "stock"
     )
     assert_same_files(tmp_path / "stock", tmp_path / "ours", ["dict.txt", "valid.bin", "valid.idx"])
 
 
 @needs_shared
 def test_all_the_novels_are_seen_as_hard_wrapped_and_wikitext_is_not():
-    assert [
-        path.name for path in (SHARED / "novels").iterdir() if not is_hard_wrapped(path.read_text())
-    ] == []
+    assert [path.name for path in (SHARED / "novels").iterdir() if not is_hard_wrapped(path.read_text())] == []
     assert not is_hard_wrapped((SHARED / "wikitext-raw/wiki.valid.raw").read_text())

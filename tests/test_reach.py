@@ -25,12 +25,7 @@ def scores_computed(monkeypatch, *inputs, **options):
 
 
 @settings(max_examples=40)
-@given(
-    st.integers(0, 1000),
-    st.sampled_from([0.0, 0.3, 1.0, 4.0]),
-    st.sampled_from([0.07, 0.3, 2.0]),
-    st.booleans(),
-)
+@given(st.integers(0, 1000), st.sampled_from([0.0, 0.3, 1.0, 4.0]), st.sampled_from([0.07, 0.3, 2.0]), st.booleans())
 def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is_worst):
     q, k, v = (x.detach() * scale for x in random_qkv(1, 1, 400, 4, seed))
     if own_key_is_worst:  # the case that the bound is tight for
@@ -50,17 +45,13 @@ def test_the_bound_from_the_previous_block_holds_and_is_tighter(time, tight):
         q, k = torch.ones_like(q), torch.ones_like(k)
         k[:, :, 500:] = -1
     (reach,) = head_reach(q, k, largest_key_norm(k, v), (0.02,), sees_neighbours=True)
-    weights = attention_weights(q.double(), k.double(), linear_bias([0.02], time, q.device, torch.float64))[
-        0, 0
-    ]
+    weights = attention_weights(q.double(), k.double(), linear_bias([0.02], time, q.device, torch.float64))[0, 0]
     assert reach < min(time, *reaches(q, k, v, [0.02]))
     assert 0 < weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
 
 
 def test_the_work_grows_linearly(monkeypatch):
-    short, long = (
-        scores_computed(monkeypatch, *random_qkv(1, 2, time, 8), [0.5, 0.1]) for time in (4000, 16_000)
-    )
+    short, long = (scores_computed(monkeypatch, *random_qkv(1, 2, time, 8), [0.5, 0.1]) for time in (4000, 16_000))
     assert long < 4.6 * short
     assert long < 2 * 16_000**2 / 30
 
@@ -101,6 +92,4 @@ def test_a_distant_non_finite_value_is_not_hidden(value, poisoned):
 def test_a_non_finite_query_spoils_only_its_own_row():
     q, k, v = (x.detach() for x in random_qkv(1, 1, 900, 8))
     q[0, 0, 600, 0] = math.nan
-    assert_close(
-        alibi_attention(q, k, v, [0.5]).double(), formula(q, k, v, [0.5]), atol=1e-5, rtol=0, equal_nan=True
-    )
+    assert_close(alibi_attention(q, k, v, [0.5]).double(), formula(q, k, v, [0.5]), atol=1e-5, rtol=0, equal_nan=True)

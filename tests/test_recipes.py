@@ -34,9 +34,7 @@ def eight_gpus(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path",
-    sorted(path for path in ROOT.glob("[es]*/*.sh") if os.access(path, os.X_OK)),
-    ids=lambda path: path.name,
+    "path", sorted(path for path in ROOT.glob("[es]*/*.sh") if os.access(path, os.X_OK)), ids=lambda path: path.name
 )
 def test_help_works_from_any_folder(path, tmp_path):
     (tmp_path / path.name).symlink_to(path)
@@ -61,9 +59,7 @@ def test_the_scripts_prepare_and_score_from_any_folder(texts, trained, tmp_path)
 )
 def test_recipes_train_at_reduced_size(corpus, tmp_path, recipe, flags):
     options = "--length 32 --position rotary --tokens-per-update 256 --max-tokens 64 --gpus 1"
-    printed = script(
-        f"examples/{recipe}.sh", corpus, tmp_path, options, "--", SHORT, flags, "--log-format json"
-    )
+    printed = script(f"examples/{recipe}.sh", corpus, tmp_path, options, "--", SHORT, flags, "--log-format json")
     (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 64")
     assert (row["position"], row["train_length"]) == ("rotary", 32)
     assert 200 < float(re.search(r'"train_wpb": "([\d.]+)"', printed)[1]) <= 256
@@ -72,9 +68,7 @@ def test_recipes_train_at_reduced_size(corpus, tmp_path, recipe, flags):
 @pytest.mark.parametrize("length", [64, 512, 1024, 3072])
 @pytest.mark.parametrize("gpus", [1, 2, 3, 5, 8, 16])
 def test_an_update_has_the_papers_tokens_on_any_number_of_gpus(eight_gpus, length, gpus):
-    printed = script(
-        "examples/wikitext103.sh", "data run --dry-run --length", length, "--gpus", gpus, path=eight_gpus
-    )
+    printed = script("examples/wikitext103.sh", "data run --dry-run --length", length, "--gpus", gpus, path=eight_gpus)
     factors = [
         int(re.search(f"--{flag} (\\d+)", printed)[1])
         for flag in ("max-tokens", "update-freq", "distributed-world-size")
@@ -96,10 +90,7 @@ def test_an_update_has_the_papers_tokens_on_any_number_of_gpus(eight_gpus, lengt
     ],
 )
 def test_a_recipes_mistakes_get_one_line(eight_gpus, options, message):
-    assert (
-        message
-        in script("examples/wikitext103.sh", "data run", options, path=eight_gpus, status=1).splitlines()[-1]
-    )
+    assert message in script("examples/wikitext103.sh", "data run", options, path=eight_gpus, status=1).splitlines()[-1]
 
 
 def test_the_demo_at_reduced_length(tmp_path, capsys):
@@ -121,8 +112,8 @@ def test_the_demo_does_not_overwrite_other_work(tmp_path, capsys):
 
 
 def test_compare_resumes_after_an_interruption_and_draws_the_figures(corpus, tmp_path, monkeypatch, capsys):
-    flags = "--positions learned --train-length 16 --updates 10 --tokens-per-update 128 --lengths 16,32 --sliding-lengths 16"
-    words = ["compare", corpus, "--out", tmp_path, flags, "--sliding-tokens 100"]
+    flags = "--positions learned --train-length 16 --updates 10 --tokens-per-update 128 --lengths 16,32"
+    words = ["compare", corpus, "--out", tmp_path, flags, "--sliding-tokens 100 --sliding-lengths 16"]
     run_commands, started = compare.run_commands, []
 
     def interrupted_at_scoring(commands, label, *more):
@@ -140,20 +131,11 @@ def test_compare_resumes_after_an_interruption_and_draws_the_figures(corpus, tmp
     assert started == ["training", "interrupted", *["scoring"] * 3, *["measuring"] * 2]
     assert "n/a" in capsys.readouterr().out
     results = json.loads((tmp_path / "results.json").read_text())
-    (direct,) = evaluate(
-        tmp_path, corpus, "--path", tmp_path / "learned-16-seed1/checkpoint_last.pt", "--lengths 16"
-    )
+    (direct,) = evaluate(tmp_path, corpus, "--path", tmp_path / "learned-16-seed1/checkpoint_last.pt", "--lengths 16")
     assert [row["perplexity"] for row in results["results"]] == [pytest.approx(direct["perplexity"]), None]
     assert [(row["stride"], row["tokens"]) for row in results["first_tokens"]] == [(16, 100), (1, 100)]
-    assert (
-        min(results["costs"][0][name] for name in ("training_tokens_per_second", "training_peak_bytes")) > 10
-    )
-    assert {path.stem for path in tmp_path.glob("*.png")} == {
-        "extrapolation",
-        "loss_by_position",
-        "stride",
-        "cost",
-    }
+    assert min(results["costs"][0][name] for name in ("training_tokens_per_second", "training_peak_bytes")) > 10
+    assert {path.stem for path in tmp_path.glob("*.png")} == {"extrapolation", "loss_by_position", "stride", "cost"}
     assert "other settings" in refusal(capsys, *words, "--updates 20")
 
 
@@ -165,9 +147,7 @@ def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, 
         raise KeyboardInterrupt
 
     monkeypatch.setattr(compare, "run_commands", stop)
-    refusal(
-        capsys, "compare", corpus, "--out", tmp_path, "--positions alibi,t5@128 --seeds 4,5 --repeat alibi"
-    )
+    refusal(capsys, "compare", corpus, "--out", tmp_path, "--positions alibi,t5@128 --seeds 4,5 --repeat alibi")
     varying = r"--(?:position|tokens-per-sample|seed|save-dir) (\S+)"
     assert [re.findall(varying, each)[:3] for each in commands] == [
         ["alibi", "64", "4"],

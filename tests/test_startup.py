@@ -10,9 +10,7 @@ import zipfile
 import pytest
 from helpers import ROOT, evaluate, fairseq_eval_lm, run, train_words, weights
 
-REGISTERED = (
-    "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
-)
+REGISTERED = "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
 USER_DIR = "from argparse import Namespace; from fairseq.utils import import_user_module as use"
 
 
@@ -30,9 +28,7 @@ def test_the_hook_imports_nothing_else_at_start_up():
 
 def test_hydra_needs_the_hook_and_the_switch_turns_it_off():
     python("import hydra.conf")
-    assert "mutable default" in python(
-        "import hydra.conf", 1, env=os.environ | {"ALIBI_NO_STARTUP_HOOK": "1"}
-    )
+    assert "mutable default" in python("import hydra.conf", 1, env=os.environ | {"ALIBI_NO_STARTUP_HOOK": "1"})
 
 
 def test_other_dataclasses_are_left_alone():
@@ -47,8 +43,8 @@ def test_other_dataclasses_are_left_alone():
 
 
 def test_help_loads_neither_torch_nor_fairseq():
-    code = "import sys; from alibi_plugin import cli; cli._parser(); assert not {'torch', 'fairseq', 'numpy'} & set(sys.modules)"
-    python(code)
+    loaded = python("import sys; from alibi_plugin import cli; cli._parser(); print(*sys.modules)").split()
+    assert not {"torch", "fairseq", "numpy"} & set(loaded)
     assert "prepare" in run("alibi-lm", "--help")
 
 
@@ -62,14 +58,13 @@ def test_import_first_and_then_every_spelling_of_the_user_dir(tmp_path):
         os.path.relpath(ROOT / "alibi_plugin", tmp_path),
     ]
     uses = "; ".join(f"use(Namespace(user_dir={folder!r}))" for folder in folders)
-    assert "already imported" not in python(
-        f"import alibi_plugin; {REGISTERED}; {USER_DIR}; {uses}", cwd=tmp_path
-    )
+    assert "already imported" not in python(f"import alibi_plugin; {REGISTERED}; {USER_DIR}; {uses}", cwd=tmp_path)
 
 
 def test_a_checkouts_folder_wins_over_the_installed_copy(tmp_path):
     shutil.copytree(ROOT / "alibi_plugin", tmp_path / "checkout" / "alibi_plugin")
-    code = f"{USER_DIR}; use(Namespace(user_dir='checkout/alibi_plugin')); {REGISTERED}; import alibi_plugin as it; print(it.__file__)"
+    code = f"{USER_DIR}; use(Namespace(user_dir='checkout/alibi_plugin')); {REGISTERED}"
+    code += "; import alibi_plugin; print(alibi_plugin.__file__)"
     assert str(tmp_path / "checkout") in python(code, cwd=tmp_path)
 
 
@@ -90,9 +85,7 @@ def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
 
 def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):
     run("fairseq-train", *train_words(corpus, "run", "--position sinusoidal"), cwd=tmp_path)
-    scoring = [
-        "--user-dir alibi_plugin --path run/checkpoint_last.pt --gen-subset valid --tokens-per-sample 300"
-    ]
+    scoring = ["--user-dir alibi_plugin --path run/checkpoint_last.pt --gen-subset valid --tokens-per-sample 300"]
     printed = run("fairseq-eval-lm", corpus, *scoring, cwd=tmp_path)
     (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 300")
     assert f"Evaluated {row['tokens']:,} tokens" in printed
@@ -103,6 +96,12 @@ def test_a_mistake_in_a_stock_command_gets_one_line(corpus, tmp_path):
     printed = run("fairseq-train", *train_words(corpus, tmp_path, "--position alibbi"), status=1)
     assert printed.splitlines()[-1].startswith("error: unknown position method 'alibbi'")
     assert "Traceback" not in printed
+
+
+def test_a_mistake_in_our_command_prints_that_one_line_alone(tmp_path):
+    (tmp_path / "empty.txt").touch()
+    printed = run("alibi-lm", "prepare empty.txt --destdir out", status=1, cwd=tmp_path)
+    assert printed == "alibi-lm prepare: error: empty.txt is empty; give a file with text in it\n"
 
 
 def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):

@@ -46,9 +46,7 @@ def alibi_attention(
         backend: one of `BACKENDS`.
     """
     _check_shapes(q, k, v, key_padding_mask)
-    bias = linear_bias(
-        geometric_slopes(q.size(1)) if slopes is None else slopes, k.size(2), q.device, q.dtype
-    )
+    bias = linear_bias(geometric_slopes(q.size(1)) if slopes is None else slopes, k.size(2), q.device, q.dtype)
     if bias.table.size(0) != q.size(1):
         raise UserError(f"got {bias.table.size(0)} slopes for {q.size(1)} heads; give one for each head")
     if key_padding_mask is not None:
@@ -137,9 +135,7 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> No
     same_but_time = q.dim() == k.dim() == 4 and q.shape[:2] == k.shape[:2] and q.size(3) == k.size(3)
     if not (same_but_time and k.shape == v.shape and q.size(2) <= k.size(2)):
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
-        raise UserError(
-            f"q, k and v must be (batch, heads, time, dim), with q no longer than k; got {shapes}"
-        )
+        raise UserError(f"q, k and v must be (batch, heads, time, dim), with q no longer than k; got {shapes}")
     if padding is not None and (padding.dtype != torch.bool or padding.shape != (k.size(0), k.size(2))):
         raise UserError(f"key_padding_mask must be a bool tensor of shape {(k.size(0), k.size(2))}")
 

@@ -13,9 +13,7 @@ from alibi_plugin.attention.tiles import Tile
 
 
 class Bands:
-    def __init__(
-        self, bias: DistanceBias | None, spans: tuple[int, ...], tiles: list[Tile], q: Tensor
-    ) -> None:
+    def __init__(self, bias: DistanceBias | None, spans: tuple[int, ...], tiles: list[Tile], q: Tensor) -> None:
         self._bias, self._spans, self._device = bias, spans, q.device
         self._keys = max(tile.keys for tile in tiles)
         self._rows = max(tile.rows for tile in tiles)

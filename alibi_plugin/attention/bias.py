@@ -51,9 +51,7 @@ def linear_bias(slopes: Slopes, length: int, device: torch.device, dtype: torch.
     if isinstance(slopes, Tensor) and slopes.requires_grad:
         return DistanceBias(table(slopes.to(device, dtype)), values)
     key = ("table", values, capacity, device, dtype)
-    return DistanceBias(
-        memoized(key, lambda: table(torch.tensor(values, device=device, dtype=dtype))), values
-    )
+    return DistanceBias(memoized(key, lambda: table(torch.tensor(values, device=device, dtype=dtype))), values)
 
 
 def alibi_bias(slopes: Slopes, length: int) -> Tensor:

@@ -29,6 +29,8 @@ def flex_obstacle(q: Tensor, dropout: float, training: bool) -> str | None:
 def flex_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: DistanceBias | None, spans: tuple[int, ...], padding: Tensor | None
 ) -> Tensor:
+    if not torch.is_grad_enabled():  # torch goes by requires_grad alone
+        q, k, v = q.detach(), k.detach(), v.detach()
     keys, past = k.size(2), k.size(2) - q.size(2)
     table = None if bias is None else bias.table[:, :keys].float().contiguous()
     lowest = -math.ldexp(1, 100)  # finite, so that a padded query gives no NaN
@@ -75,4 +77,4 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
     # Without fullgraph, a failed compilation would quietly run the version that builds every score.
-    return torch.compile(flex.flex_attention, fullgraph=True)  # type: ignore[return-value]
+    return torch.compile(flex.flex_attention, fullgraph=True)

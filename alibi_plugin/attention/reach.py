@@ -61,9 +61,7 @@ def _gaps_to_previous_block(q: Tensor, k: Tensor, best: Tensor) -> list[float]:
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     step = a.size(2) if a.is_cuda else max(1, _PRODUCT_ELEMENTS * a.size(2) // a.numel())
-    return torch.cat(
-        [(x * y).sum(-1) for x, y in zip(a.split(step, 2), b.split(step, 2), strict=True)], dim=2
-    )
+    return torch.cat([(x * y).sum(-1) for x, y in zip(a.split(step, 2), b.split(step, 2), strict=True)], dim=2)
 
 
 def _largest(gaps: Tensor, q: Tensor) -> list[float]:

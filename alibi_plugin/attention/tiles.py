@@ -62,9 +62,7 @@ def round_up(value: int, step: int) -> int:
 def plan(batch: int, queries: int, keys: int, spans: tuple[int, ...], tuning: Tuning) -> list[Tile]:
     """Tiles that cover every query once, with at least its head's last `span` keys."""
     past = keys - queries
-    lookbacks = _level(
-        [round_up(span - 1, ALIGNMENT) for span in spans], tuning.call_cost // (batch * queries)
-    )
+    lookbacks = _level([round_up(span - 1, ALIGNMENT) for span in spans], tuning.call_cost // (batch * queries))
     # Until a head has `lookback` keys behind it, its blocks all start at key 0, as other heads' do.
     ramps = [min(queries, round_up(max(0, lookback - past), tuning.rows)) for lookback in lookbacks]
     tiles = []
@@ -78,16 +76,12 @@ def plan(batch: int, queries: int, keys: int, spans: tuple[int, ...], tuning: Tu
     return tiles
 
 
-def _band(
-    heads: slice, queries: range, past: int, lookback: int, batch: int, tuning: Tuning
-) -> Iterator[Tile]:
+def _band(heads: slice, queries: range, past: int, lookback: int, batch: int, tuning: Tuning) -> Iterator[Tile]:
     """Tiles for queries that all have `lookback` keys behind them, so that their blocks are alike."""
     rows = tuning.narrow_rows if lookback < tuning.narrow_band else tuning.rows
     whole_blocks = len(queries) // rows
     stacked = whole_blocks if whole_blocks > heads.stop - heads.start else 0
-    limit = 2 * max(
-        1, tuning.stack_keys // (2 * batch * (lookback + rows))
-    )  # even, to share out over threads
+    limit = 2 * max(1, tuning.stack_keys // (2 * batch * (lookback + rows)))  # even, to share out over threads
     for block in range(0, stacked, limit):
         first, stack = queries[block * rows], min(limit, stacked - block)
         for head in range(heads.start, heads.stop):

@@ -6,6 +6,7 @@ import logging
 import os
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
 from typing import NoReturn
@@ -50,9 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="alibi-lm", description="Train language models on short inputs and use them on long ones."
-    )
+    parser = _Parser(prog="alibi-lm", description="Train language models on short inputs and use them on long ones.")
     parser.add_argument("--version", action="version", version=version("alibi-plugin"))
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="SUBCOMMAND")
     for name in SUBCOMMANDS:
@@ -64,13 +63,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _log_to_stderr() -> None:
+    warnings.filterwarnings("ignore", category=FutureWarning, module="fairscale|fairseq")
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_LogFormat())
     # Before fairseq is imported, which would otherwise switch every library's INFO lines on.
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger("alibi_plugin").setLevel(
-        logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR
-    )
+    logging.getLogger("alibi_plugin").setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
 
 
 def _fail(args: argparse.Namespace, message: str) -> int:

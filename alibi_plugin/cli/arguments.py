@@ -61,13 +61,9 @@ def add_model_options(parser: ArgumentParser) -> None:
 
 
 def model_options(args: Namespace) -> dict[str, Any]:
-    return {
-        name: getattr(args, name) for name in ("device", "dtype", "attention_backend", "attention_window")
-    }
+    return {name: getattr(args, name) for name in ("device", "dtype", "attention_backend", "attention_window")}
 
 
 def add_text_options(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
-    parser.add_argument(
-        "--text-column", default="text", metavar="NAME", help="in JSON Lines and Parquet (text)"
-    )
+    parser.add_argument("--text-column", default="text", metavar="NAME", help="in JSON Lines and Parquet (text)")

@@ -24,40 +24,18 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     add("--train-length", type=positive, default=64, metavar="L", help="default: 64")
     add("--seeds", type=numbers, default=[1], metavar="1,2,3", help="default: 1")
-    add(
-        "--repeat",
-        type=arguments.names,
-        metavar="A,B",
-        help="only these --positions get more than the first seed",
-    )
+    add("--repeat", type=arguments.names, metavar="A,B", help="only these --positions get more than the first seed")
     add("--arch", default="transformer_lm_alibi_tiny", help="default: transformer_lm_alibi_tiny")
     add("--updates", type=positive, default=1000, metavar="N", help="default: 1000")
     add("--tokens-per-update", type=positive, default=1024, metavar="N", help="default: 1024")
     add("--lr", type=float, default=3e-3, help="Adam's peak rate (default: 0.003)")
-    add(
-        "--train-flags",
-        default="",
-        metavar="TEXT",
-        help="more for fairseq-train, as --train-flags='--dropout 0'",
-    )
+    add("--train-flags", default="", metavar="TEXT", help="more for fairseq-train, as --train-flags='--dropout 0'")
     add("--split", default="valid", help="default: valid")
     add("--lengths", type=numbers, metavar="64,256", help="to score at (default: L to 32L)")
     add("--sliding-lengths", type=numbers, metavar="64,256", help="to score at stride 1 (default: L to 4L)")
-    add(
-        "--sliding-tokens",
-        type=int,
-        default=20_000,
-        metavar="N",
-        help="at stride 1; 0 for none (default: 20000)",
-    )
+    add("--sliding-tokens", type=int, default=20_000, metavar="N", help="at stride 1; 0 for none (default: 20000)")
     add("--no-cost", action="store_true", help="skip measuring speed and memory, which needs an idle machine")
-    add(
-        "--jobs",
-        type=positive,
-        default=1,
-        metavar="N",
-        help="runs side by side, sharing the cores (default: 1)",
-    )
+    add("--jobs", type=positive, default=1, metavar="N", help="runs side by side, sharing the cores (default: 1)")
     arguments.add_user_dir(parser)
 
 
@@ -70,9 +48,7 @@ def run(args: Namespace) -> None:
     from alibi_plugin.experiments.training import Budget
 
     user_dir = args.user_dir or "alibi_plugin"
-    budget = Budget(
-        args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, _train_flags(args)
-    )
+    budget = Budget(args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, _train_flags(args))
     methods = [_method(entry, args.train_length) for entry in args.positions]
     repeated = [_method(entry, args.train_length) for entry in args.repeat or args.positions]
     if not set(repeated) <= set(methods):
@@ -93,13 +69,7 @@ def run(args: Namespace) -> None:
     read_split(first_shard(args.data), args.split)  # a missing split should not wait until after training
 
     comparison = Comparison(
-        budget,
-        list(dict.fromkeys(runs)),
-        lengths,
-        sliding_lengths,
-        args.sliding_tokens,
-        args.split,
-        not args.no_cost,
+        budget, list(dict.fromkeys(runs)), lengths, sliding_lengths, args.sliding_tokens, args.split, not args.no_cost
     )
     outcomes = comparison.carry_out(args.jobs, arguments.cores())
     print_report(outcomes)

@@ -23,8 +23,6 @@ def run(args: Namespace) -> None:
     )
     rows: dict[int, dict[str, str]] = {}
     for result in results:
-        rows.setdefault(result.length, {"length": str(result.length)})[result.position] = number(
-            result.perplexity, 1
-        )
+        rows.setdefault(result.length, {"length": str(result.length)})[result.position] = number(result.perplexity, 1)
     print_table(list(rows.values()), text_columns=0)
     print(f"\nWrote {args.out / RESULTS} and {args.out / PLOT}")

@@ -12,33 +12,15 @@ from alibi_plugin.files import check_writable
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="a prepared corpus; not needed with --text")
-    add(
-        "--path",
-        type=Path,
-        nargs="+",
-        required=True,
-        metavar="CKPT",
-        help="checkpoints, compared with the first",
-    )
+    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
     source = parser.add_mutually_exclusive_group().add_argument
     source("--split", default="valid", help="of DATA (default: valid)")
-    source(
-        "--text", type=Path, metavar="F", help="score ordinary text instead, in any form that `prepare` reads"
-    )
-    add(
-        "--lengths",
-        type=arguments.numbers,
-        metavar="64,256",
-        help="default: 1 to 16 times the training length",
-    )
+    source("--text", type=Path, metavar="F", help="score ordinary text instead, in any form that `prepare` reads")
+    add("--lengths", type=arguments.numbers, metavar="64,256", help="default: 1 to 16 times the training length")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
     mode("--stream", action="store_true", help="one pass, with each layer seeing the last LENGTH tokens")
-    add(
-        "--interpolate-slopes",
-        action="store_true",
-        help="multiply ALiBi's slopes by training length ÷ length",
-    )
+    add("--interpolate-slopes", action="store_true", help="multiply ALiBi's slopes by training length ÷ length")
     add("--first-tokens", type=arguments.positive, metavar="N", help="score only the first N tokens")
     add("--json", type=Path, metavar="F", help="write the results here, row by row")
     add("--plot", type=Path, metavar="F", help="plot perplexity against length (.png, .svg or .pdf)")
@@ -65,9 +47,7 @@ def _check_paths(args: Namespace) -> None:
     if args.data is None and args.text is None:
         raise UserError("nothing to score; give a prepared corpus before --path, or --text FILE")
     flags = {"--json": args.json, "--plot": args.plot, "--position-plot": args.position_plot}
-    outputs = {
-        flag: path for flag, path in (flags | {"--token-log-probs": args.token_log_probs}).items() if path
-    }
+    outputs = {flag: path for flag, path in (flags | {"--token-log-probs": args.token_log_probs}).items() if path}
     taken = {path.resolve() for path in (*args.path, args.text) if path}
     for flag, path in outputs.items():
         if path.resolve() in taken:

@@ -20,13 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together reach P")
     add("--seed", type=int, default=1, help="for sampling (default: 1)")
-    add(
-        "--batch-size",
-        type=arguments.positive,
-        default=16,
-        metavar="N",
-        help="prompts at a time (default: 16)",
-    )
+    add("--batch-size", type=arguments.positive, default=16, metavar="N", help="prompts at a time (default: 16)")
     add("--json-lines", action="store_true", help='print {"prompt": …, "text": …} for each prompt')
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     arguments.add_model_options(parser)
@@ -42,9 +36,7 @@ def run(args: Namespace) -> None:
     model = LanguageModel(args.path, position=args.position, data=args.data, **arguments.model_options(args))
     for start in range(0, len(args.prompt), args.batch_size):
         prompts = args.prompt[start : start + args.batch_size]
-        for index, (prompt, text) in enumerate(
-            zip(prompts, model.generate(prompts, **vars(decoding)), strict=True)
-        ):
+        for index, (prompt, text) in enumerate(zip(prompts, model.generate(prompts, **vars(decoding)), strict=True)):
             if args.json_lines:
                 print(json.dumps({"prompt": prompt, "text": text}))
             else:

@@ -30,25 +30,16 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="default: none for WikiText and other .tokens files, wordpiece for bookcorpus, "
         "that of --srcdict if it is given, and otherwise sentencepiece",
     )
-    add(
-        "--tokenizer-model",
-        type=Path,
-        metavar="F",
-        help="an existing SentencePiece model or WordPiece vocab.txt",
-    )
+    add("--tokenizer-model", type=Path, metavar="F", help="an existing SentencePiece model or WordPiece vocab.txt")
     add("--language", metavar="CODE", help="for the moses tokenizer (default: en)")
-    add(
-        "--vocab-size", type=int, metavar="N", help="default: 8000 for sentencepiece, and all words otherwise"
-    )
+    add("--vocab-size", type=int, metavar="N", help="default: 8000 for sentencepiece, and all words otherwise")
     add("--srcdict", type=Path, metavar="F", help="use this dict.txt, and the tokenizer that lies beside it")
     arguments.add_text_options(parser)
     add("--include", metavar="GLOB", help="read only the files with such names, as in '*.txt'")
     add("--unwrap", default="auto", choices=("auto", "yes", "no"), help="join hard-wrapped paragraphs (auto)")
     add("--shards", type=int, default=1, metavar="N", help="write the train split as N shards")
     workers = min(arguments.cores(), _MAX_DEFAULT_WORKERS)
-    add(
-        "--workers", type=int, default=workers, metavar="N", help=f"tokenizing processes (default: {workers})"
-    )
+    add("--workers", type=int, default=workers, metavar="N", help=f"tokenizing processes (default: {workers})")
 
 
 def run(args: Namespace) -> None:

@@ -48,9 +48,7 @@ def _name_missing_split(original: Function, self: Any, split: str, *args: Any, *
     except FileNotFoundError:
         folder = Path(self.args.data.split(":")[0])
         sharded = split == "train" and (folder / "shard0").is_dir()
-        remedy = (
-            f"list its shards, as in {folder}/shard0:{folder}/shard1" if sharded else "prepare it with one"
-        )
+        remedy = f"list its shards, as in {folder}/shard0:{folder}/shard1" if sharded else "prepare it with one"
         raise UserError(f"{self.args.data} has no split {split!r}; {remedy}") from None
 
 

@@ -20,9 +20,7 @@ def vocabulary_of(task: Any) -> Vocabulary | None:
 def _remember_vocabulary(original: Function, cls: type, args: Any, **kwargs: Any) -> Any:
     if cls is not LanguageModelingTask or not args.data:
         return original(cls, args, **kwargs)
-    vocabulary, *shards = [
-        Vocabulary.from_folder(Path(folder)) for folder in _folders_with_dictionary(args.data)
-    ]
+    vocabulary, *shards = [Vocabulary.from_folder(Path(folder)) for folder in _folders_with_dictionary(args.data)]
     for shard in shards:
         if shard.files != vocabulary.files:
             vocabulary.check_same_as(shard)
@@ -52,12 +50,7 @@ def _record_vocabulary(original: Function, self: Any) -> dict[str, Any]:
 
 @mend(checkpoint_utils, "load_model_ensemble_and_task", expects="tasks.setup_task(cfg.task)")
 def _compare_dictionaries(
-    original: Function,
-    filenames: list[str],
-    arg_overrides: Any = None,
-    task: Any = None,
-    *args: Any,
-    **kwargs: Any,
+    original: Function, filenames: list[str], arg_overrides: Any = None, task: Any = None, *args: Any, **kwargs: Any
 ) -> Any:
     def compare(task: Any) -> None:
         if vocabulary := vocabulary_of(task):

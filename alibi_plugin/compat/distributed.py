@@ -37,9 +37,7 @@ def _start_on_cpus_too(original: Function, cfg: Any, main: Function, **kwargs: A
     if cfg.common.tpu or (torch.cuda.is_available() and not cfg.common.cpu):
         return original(cfg, main, **kwargs)
     if settings.ddp_backend == "fully_sharded":
-        raise UserError(
-            "--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os"
-        )
+        raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
     if settings.distributed_backend == "nccl":
         settings.distributed_backend = "gloo"
     if torch.cuda.is_available():

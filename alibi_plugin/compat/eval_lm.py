@@ -32,9 +32,7 @@ def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any)
     given = call.arguments
     context = given["context_window"]
     if given["num_shards"] > 1:
-        raise UserError(
-            "fairseq-eval-lm would print one shard's perplexity; use one process, or `alibi-lm eval`"
-        )
+        raise UserError("fairseq-eval-lm would print one shard's perplexity; use one process, or `alibi-lm eval`")
     if context < 0 or (context and self.args.add_bos_token):
         raise UserError("--context-window can't be negative or go with --add-bos-token; remove it")
     longest = int(given["dataset"].sizes.max()) + context + int(self.args.add_bos_token)
@@ -66,9 +64,7 @@ def _check_covers_split(samples: Any, pad: int) -> None:
     else:
         has_pad = any(lines[index].eq(pad).any() for index in range(len(lines)))
     if has_pad:
-        raise UserError(
-            "the split has the word <pad>, which would never be scored; replace it and prepare it again"
-        )
+        raise UserError("the split has the word <pad>, which would never be scored; replace it and prepare it again")
 
 
 @mend(LMContextWindowDataset, "num_tokens", expects="return self.dataset.num_tokens(index)")
@@ -78,9 +74,7 @@ def _count_the_context(original: Function, self: Any, index: int) -> int:
 
 
 @mend(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
-def _score_in_bounded_memory(
-    original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any
-) -> Any:
+def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any) -> Any:
     """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
     with out_of_memory_advice("--max-tokens or --tokens-per-sample"), torch.no_grad():
         if len(models) == 1 and hasattr(models[0], "target_log_probs"):
@@ -88,9 +82,7 @@ def _score_in_bounded_memory(
         else:
             hypotheses = original(self, models, sample, **kwargs)
     if not torch.cat([each["positional_scores"] for (each,) in hypotheses]).isfinite().all():
-        raise UserError(
-            "some tokens have no finite loss; the model has diverged, or needs scoring without --fp16"
-        )
+        raise UserError("some tokens have no finite loss; the model has diverged, or needs scoring without --fp16")
     return hypotheses
 
 
@@ -98,10 +90,7 @@ def _hypotheses(model: Any, sample: Any, pad: int) -> list[list[dict[str, Any]]]
     model.eval()
     log_probs = model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"])
     rows = [
-        (target[target != pad], row[target != pad])
-        for target, row in zip(sample["target"], log_probs, strict=True)
+        (target[target != pad], row[target != pad]) for target, row in zip(sample["target"], log_probs, strict=True)
     ]
     unused = {"attention": None, "alignment": None}
-    return [
-        [{"tokens": tokens, "score": row.mean(), "positional_scores": row, **unused}] for tokens, row in rows
-    ]
+    return [[{"tokens": tokens, "score": row.mean(), "positional_scores": row, **unused}] for tokens, row in rows]

@@ -27,7 +27,7 @@ def _count_only_new_tokens(
         return original(self, generator, models, sample, *args, **kwargs)
     tokens: Tensor = sample["net_input"]["src_tokens"]
     lengths = tokens.ne(self.source_dictionary.pad()).sum(1)
-    hypotheses = {}
+    hypotheses: dict[int, Any] = {}
     for length in lengths.unique().tolist():
         rows = (lengths == length).nonzero().squeeze(1)
         group = {"net_input": {"src_tokens": tokens[rows, :length], "src_lengths": lengths[rows]}}
@@ -43,7 +43,5 @@ def _with_room_for(generator: SequenceGenerator, prompt: int) -> SequenceGenerat
     roomier.max_len_b += prompt
     most = min(int(roomier.max_len_a * (prompt + 1) + roomier.max_len_b), roomier.max_len - 1)
     if generator.min_len > most:
-        raise UserError(
-            f"--min-len {generator.min_len} is over the longest output, {most}; raise --max-len-b"
-        )
+        raise UserError(f"--min-len {generator.min_len} is over the longest output, {most}; raise --max-len-b")
     return roomier

@@ -25,7 +25,7 @@ def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
         original = found.__func__ if isinstance(found, classmethod | staticmethod) else found
         _check(original, expects, f"{owner.__name__}.{name}")
 
-        @functools.wraps(original)  # type: ignore[arg-type]
+        @functools.wraps(original)
         def mended(*args: Any, **kwargs: Any) -> Any:
             return replacement(original, *args, **kwargs)
 

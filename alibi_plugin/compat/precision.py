@@ -51,14 +51,7 @@ def _survive_overflow_on_cpus(original: Function, self: Any, *args: Any, **kwarg
 
 @mend(FairseqTask, "train_step", expects="torch.cuda.amp.autocast")
 def _autocast_on_cpus(
-    original: Function,
-    self: Any,
-    sample: Any,
-    model: Any,
-    criterion: Any,
-    optimizer: Any,
-    *args: Any,
-    **kwargs: Any,
+    original: Function, self: Any, sample: Any, model: Any, criterion: Any, optimizer: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """fairseq's autocast is for CUDA alone, so --amp did nothing on a CPU."""
     if isinstance(optimizer, AMPOptimizer) and not next(model.parameters()).is_cuda:

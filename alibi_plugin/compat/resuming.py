@@ -60,18 +60,14 @@ def _method_changes(state: checkpoint_file.State, config: Any) -> str:
     saved = checkpoint_file.settings(state, "model")
     defaults = {"position": checkpoint_file.stock_position(saved), **_METHOD_DEFAULTS}
     pairs = {name: (saved.get(name, default), getattr(config, name)) for name, default in defaults.items()}
-    return ", ".join(
-        f"--{name.replace('_', '-')} {old} → {new}" for name, (old, new) in pairs.items() if old != new
-    )
+    return ", ".join(f"--{name.replace('_', '-')} {old} → {new}" for name, (old, new) in pairs.items() if old != new)
 
 
 def _save_half_precision_state(original: Function, self: Any) -> dict[str, Any]:
     """fairseq saves only the rounded weights and the loss scale, so a resumed run would drift."""
     state = original(self)
     counters = {name: getattr(self.scaler, name) for name in _SCALER_COUNTERS} if self.scaler else {}
-    return state | {
-        "exact": {"scaler": counters, "weights": [each.detach() for each in _master_weights(self)]}
-    }
+    return state | {"exact": {"scaler": counters, "weights": [each.detach() for each in _master_weights(self)]}}
 
 
 def _load_half_precision_state(original: Function, self: Any, state: dict[str, Any], *args: Any) -> None:

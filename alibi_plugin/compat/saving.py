@@ -50,9 +50,7 @@ def _copy_whole(source: str, destination: str, overwrite: bool) -> bool:
     return True
 
 
-substitute(
-    checkpoint_utils, "PathManager", Overlay(PathManager, copy=_copy_whole), expects="PathManager.copy("
-)
+substitute(checkpoint_utils, "PathManager", Overlay(PathManager, copy=_copy_whole), expects="PathManager.copy(")
 
 
 @mend(Trainer, "save_checkpoint", expects="self.should_save_checkpoint_on_current_rank")

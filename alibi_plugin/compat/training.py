@@ -17,10 +17,9 @@ _BATCH_SETTINGS = "--max-tokens (and raise --update-freq to match), or add --che
 
 
 @mend(Trainer, "__init__", expects="self._criterion = criterion")
-def _check_setup(
-    original: Function, self: Any, cfg: Any, task: Any, model: Any, criterion: Any, *args: Any
-) -> None:
-    original(self, cfg, task, model, criterion, *args)
+def _check_setup(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
+    original(self, *args, **kwargs)
+    model, criterion = self.get_model(), self.get_criterion()
     if self.cfg.common.tensorboard_logdir and not (find_spec("tensorboard") or find_spec("tensorboardX")):
         raise UserError("--tensorboard-logdir would write nothing; run: pip install tensorboard")
     if self.cfg.distributed_training.zero_sharding != "none" and not find_spec("fairscale"):
@@ -31,9 +30,7 @@ def _check_setup(
     if adaptive and type(criterion) is CrossEntropyCriterion:
         raise UserError("cross_entropy can't train an adaptive softmax; use --criterion fused_cross_entropy")
     if isinstance(criterion, AdaptiveLoss) and not adaptive:
-        raise UserError(
-            "--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy"
-        )
+        raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 
 
 @mend(Trainer, "train_step", expects="attempting to recover from OOM")

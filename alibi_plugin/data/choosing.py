@@ -47,9 +47,7 @@ def choose_tokenizer(options: PrepareOptions, usual: str) -> Tokenizer:
 def trained(tokenizer: Tokenizer, train: list[Span], options: PrepareOptions) -> Tokenizer:
     if tokenizer.model or not tokenizer.subwords:
         return tokenizer
-    return SentencePiece(
-        train_sentencepiece(_sample(train, options.seed), options.vocab_size or DEFAULT_SUBWORDS)
-    )
+    return SentencePiece(train_sentencepiece(_sample(train, options.seed), options.vocab_size or DEFAULT_SUBWORDS))
 
 
 def _tokenizer_of_dictionary(options: PrepareOptions) -> Tokenizer | None:
@@ -61,9 +59,7 @@ def _tokenizer_of_dictionary(options: PrepareOptions) -> Tokenizer | None:
     same_model = options.tokenizer_model is None or options.tokenizer_model.read_bytes() == tokenizer.model
     same_language = options.language in (None, tokenizer.language)
     if not (same_model and same_language and options.tokenizer in (None, tokenizer.name)):
-        raise UserError(
-            f"{path} comes with its own {tokenizer.name} tokenizer; drop the other tokenizer flags"
-        )
+        raise UserError(f"{path} comes with its own {tokenizer.name} tokenizer; drop the other tokenizer flags")
     return tokenizer
 
 
@@ -75,9 +71,7 @@ def _check_flags(kind: type[Tokenizer], options: PrepareOptions) -> None:
     if options.vocab_size and kind is WordPiece:
         raise UserError("wordpiece uses BERT's fixed vocabulary; drop --vocab-size")
     if options.srcdict and kind is SentencePiece and not options.tokenizer_model:
-        raise UserError(
-            "a newly trained tokenizer would not match --srcdict; pass its model as --tokenizer-model"
-        )
+        raise UserError("a newly trained tokenizer would not match --srcdict; pass its model as --tokenizer-model")
 
 
 def _sample(train: list[Span], seed: int) -> Iterator[str]:

@@ -55,9 +55,7 @@ class SourceFile:
     def open(self) -> Iterator[IO[bytes]]:
         """The content, decompressed if its first bytes call for that."""
         with ExitStack() as stack:
-            stream: Any = (
-                self.archive.open(self.member) if self.archive and self.member else self.path.open("rb")
-            )
+            stream: Any = self.archive.open(self.member) if self.archive and self.member else self.path.open("rb")
             stack.enter_context(stream)
             try:
                 head = stream.peek(16)
@@ -95,9 +93,7 @@ def files_in(path: Path, include: str | None = None) -> list[SourceFile]:
     if include is not None and found != [SourceFile(path)]:
         found = [file for file in found if fnmatch.fnmatch(PurePosixPath(file.name).name, include)]
     if not found:
-        raise UserError(
-            f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path"
-        )
+        raise UserError(f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path")
     return found
 
 
@@ -125,9 +121,7 @@ def _members(path: Path) -> list[SourceFile]:
         archive = zipfile.ZipFile(path)
     except _DAMAGE as error:
         raise UserError(f"{path} is damaged ({first_line(error)}); fetch it again") from None
-    members = sorted(
-        (each for each in archive.infolist() if not each.is_dir()), key=lambda each: each.filename
-    )
+    members = sorted((each for each in archive.infolist() if not each.is_dir()), key=lambda each: each.filename)
     if any(each.filename in ("[Content_Types].xml", "mimetype") for each in members):
         raise UserError(f"{path} is an office document or e-book; save it as plain text first")
     if any(each.flag_bits & 1 or each.compress_type not in _ZIP_METHODS for each in members):
@@ -139,6 +133,4 @@ def _members(path: Path) -> list[SourceFile]:
 
 def _check_unpacked_size(unpacked: int, packed: int, name: str) -> None:
     if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
-        raise UserError(
-            f"{name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it yourself"
-        )
+        raise UserError(f"{name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it yourself")

@@ -33,9 +33,7 @@ class TokenStream:
     size: int | None = None  # the same, in bytes
 
     def head(self, tokens: int | None) -> "TokenStream":
-        return (
-            self if tokens is None or tokens >= len(self.ids) else TokenStream(self.name, self.ids[:tokens])
-        )
+        return self if tokens is None or tokens >= len(self.ids) else TokenStream(self.name, self.ids[:tokens])
 
 
 def first_shard(data: str | Path) -> Path:
@@ -53,9 +51,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{folder / MANIFEST} is damaged; prepare the corpus again") from None
     if version > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it"
-        )
+        raise UserError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
     return manifest
 
 
@@ -73,9 +69,7 @@ def read_split(folder: Path, split: str) -> TokenStream:
     if ids.max() >= len(vocabulary.dictionary):
         raise UserError(f"{name} has ids beyond its dictionary; prepare the corpus again")
     if (ids == vocabulary.dictionary.pad()).any():
-        raise UserError(
-            f"{name} has the word <pad>, which would never be scored; replace it and prepare it again"
-        )
+        raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
     counts = read_manifest(folder).get("splits", {}).get(split, {})
     if counts.get("tokens") != len(ids) or recorded_tokenizer(vocabulary.files, str(folder)).pretokenized:
         return TokenStream(name, ids)
@@ -93,9 +87,7 @@ class TextCodec:
     def read_file(self, path: Path, encoding: str | None = None, column: str = "text") -> TokenStream:
         """Anything that `prepare` reads, treated as `prepare` treated the training text."""
         reader = self._reader(encoding=encoding, column=column)
-        chunks = (
-            chunk for file in files_in(path) for document in reader.documents(file) for chunk in document
-        )
+        chunks = (chunk for file in files_in(path) for document in reader.documents(file) for chunk in document)
         stream = self._stream(chunks, str(path))
         reader.report()
         return stream
@@ -106,9 +98,7 @@ class TextCodec:
     def prompt_ids(self, prompt: str) -> list[int]:
         """Without an end of line, unless the prompt has one."""
         text = "".join(Reader(pretokenized=self.tokenizer.pretokenized).text(prompt, "the prompt"))
-        tokenized = tokenize(
-            self.tokenizer, text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n")
-        )
+        tokenized = tokenize(self.tokenizer, text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n"))
         return symbol_ids(tokenized.symbols, self.dictionary)[tokenized.ids].tolist()
 
     def decode(self, ids: list[int]) -> str:
@@ -124,8 +114,6 @@ class TextCodec:
         return Reader(unwrap=self.tokenizer.unwrap, pretokenized=self.tokenizer.pretokenized, **options)
 
     def _stream(self, chunks: Iterable[str], name: str) -> TokenStream:
-        if not self._recorded:
-            logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
         parts, words, size = [np.zeros(0, np.int64)], 0, 0
         for chunk in chunks:
             tokenized = tokenize(self.tokenizer, chunk)
@@ -134,4 +122,6 @@ class TextCodec:
         ids = np.concatenate(parts)
         if (ids == self.dictionary.eos()).all():
             raise UserError(f"{name} is empty; give some text to score")
+        if not self._recorded:
+            logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
         return TokenStream(name, ids) if self.tokenizer.pretokenized else TokenStream(name, ids, words, size)

@@ -62,9 +62,7 @@ def decoded(open_bytes: Opener, name: str, encoding: str | None = None) -> Itera
             lines += text.count("\n")
             yield text
     if lone_returns and line_feeds:
-        logger.warning(
-            "%s has %d stray carriage returns; each ends a line, as in fairseq", name, lone_returns
-        )
+        logger.warning("%s has %d stray carriage returns; each ends a line, as in fairseq", name, lone_returns)
 
 
 def cleaned(text: str, name: str, lines_before: int = 0) -> str:
@@ -75,9 +73,7 @@ def cleaned(text: str, name: str, lines_before: int = 0) -> str:
         text = re.sub("\n\ufeff+", "\n", text if lines_before else text.lstrip("\ufeff"))
     if "\0" in text:
         line = lines_before + text.count("\n", 0, text.index("\0")) + 1
-        raise UserError(
-            f"{name}, line {line}, has a NUL byte; remove it, or pass --encoding utf-16-le if it is that"
-        )
+        raise UserError(f"{name}, line {line}, has a NUL byte; remove it, or pass --encoding utf-16-le if it is that")
     return text
 
 
@@ -158,6 +154,4 @@ def _why_undecodable(
         pass
     line = lines + len(re.findall("\r\n|\r|\n", "".join(readable))) + 1
     example = "cp1252 for Western Windows text" if codec == "utf-8" else "latin-1 or utf-16"
-    return (
-        f"{name}, line {line}, is not valid {codec}; pass the file's encoding, such as --encoding {example}"
-    )
+    return f"{name}, line {line}, is not valid {codec}; pass the file's encoding, such as --encoding {example}"

@@ -20,9 +20,7 @@ _CORPUS_FILE = re.compile(r"(train|valid|test)\d*\.(bin|idx)|shard\d+|preprocess
 def building(destination: Path, overwrite: bool) -> Iterator[tuple[Path, Path]]:
     """Yields a folder for the corpus and one for scratch files. The first becomes `destination` at the end."""
     if ":" in str(destination):
-        raise UserError(
-            f"fairseq reads the colon in {destination} as a list of shards; choose another --destdir"
-        )
+        raise UserError(f"fairseq reads the colon in {destination} as a list of shards; choose another --destdir")
     if destination.is_mount() or destination.resolve() == Path.cwd():
         raise UserError(f"{destination} can't be renamed into place; make --destdir a folder inside it")
     destination = destination.resolve()
@@ -57,9 +55,7 @@ def _locked(aside: Path, destination: Path) -> Iterator[None]:
     try:
         lock = FileLock(aside / "lock").acquire(timeout=0)
     except Timeout:
-        raise UserError(
-            f"another run is preparing {destination}; wait for it, or choose another --destdir"
-        ) from None
+        raise UserError(f"another run is preparing {destination}; wait for it, or choose another --destdir") from None
     try:
         with lock:
             yield
@@ -76,8 +72,6 @@ def _check_replaceable(destination: Path, overwrite: bool) -> None:
     contents = sorted(destination.rglob("*"))
     for path in contents:
         if path.name not in (MANIFEST, *FILE_NAMES) and not _CORPUS_FILE.fullmatch(path.name):
-            raise UserError(
-                f"{path} is not part of a corpus and would be lost; choose a new or empty --destdir"
-            )
+            raise UserError(f"{path} is not part of a corpus and would be lost; choose a new or empty --destdir")
     if contents and not overwrite:
         raise UserError(f"{destination} already holds a corpus; pass --overwrite to replace it")

@@ -40,9 +40,7 @@ class Reader:
         if head.startswith(b"PAR1") and (b"\0" in head or file.base_name.endswith(".parquet")):
             rows = self._parquet_rows(file)
         elif file.base_name.endswith((".csv", ".tsv")):
-            raise UserError(
-                f"{file.name} is a table; save its text column as JSON Lines, Parquet or a .txt file"
-            )
+            raise UserError(f"{file.name} is a table; save its text column as JSON Lines, Parquet or a .txt file")
         else:
             pieces = decoding.decoded(file.open, file.name, self.encoding)
             first = next(pieces)
@@ -61,9 +59,7 @@ class Reader:
 
     def report(self) -> None:
         if self.unwrapped_documents:
-            logger.info(
-                "unwrapped %d hard-wrapped documents (--unwrap no keeps lines)", self.unwrapped_documents
-            )
+            logger.info("unwrapped %d hard-wrapped documents (--unwrap no keeps lines)", self.unwrapped_documents)
         if self.odd_spaces:
             logger.warning(
                 "the text has %d unusual spaces; as in fairseq, U+00A0, U+0085 and U+2028 split words "
@@ -94,9 +90,7 @@ class Reader:
         for chunk in chunks:
             if "<pad>" in chunk and (found := _PAD_WORD.search(chunk)):
                 line = lines + chunk.count("\n", 0, found.start()) + 1
-                raise UserError(
-                    f"{name}, line {line}, has the word <pad>, which would never be scored; replace it"
-                )
+                raise UserError(f"{name}, line {line}, has the word <pad>, which would never be scored; replace it")
             if not chunk.isascii():
                 self.odd_spaces += sum(chunk.count(space) for space in _ODD_SPACES if space in chunk)
             lines += chunk.count("\n")
@@ -117,9 +111,7 @@ class Reader:
             except (ValueError, RecursionError):
                 row = None
             if not isinstance(row, dict):
-                raise UserError(
-                    f"{name}, line {number}, is not a JSON object; JSON Lines has one on each line"
-                )
+                raise UserError(f"{name}, line {number}, is not a JSON object; JSON Lines has one on each line")
             yield number, row.get(self.column)
 
     def _parquet_rows(self, file: SourceFile) -> Iterator[tuple[int, Any]]:
@@ -130,17 +122,13 @@ class Reader:
             with file.open() as stream:
                 table = parquet.ParquetFile(stream, buffer_size=_PARQUET_BATCH_BYTES, pre_buffer=False)
                 if self.column not in (names := table.schema_arrow.names):
-                    raise UserError(
-                        f"{file.name} has no column {self.column!r}; pass --text-column, from {names}"
-                    )
+                    raise UserError(f"{file.name} has no column {self.column!r}; pass --text-column, from {names}")
                 size = sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups))
                 rows = min(2**14, max(1, _PARQUET_BATCH_BYTES * table.metadata.num_rows // max(1, size)))
                 batches = table.iter_batches(rows, columns=[self.column])
                 yield from enumerate((text for batch in batches for text in batch[0].to_pylist()), start=1)
         except (pyarrow.ArrowException, UnicodeError) as error:
-            raise UserError(
-                f"{file.name} is not readable Parquet ({first_line(error)}); fetch it again"
-            ) from None
+            raise UserError(f"{file.name} is not readable Parquet ({first_line(error)}); fetch it again") from None
 
 
 def _lines(pieces: Iterable[str]) -> Iterator[str]:

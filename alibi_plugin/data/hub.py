@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from alibi_plugin.errors import UserError, first_line
 
@@ -67,9 +68,7 @@ def fetch_corpus(name: str) -> dict[str, list[Path]]:
     corpus = CORPORA[name]
     if corpus.notice:
         logger.warning("%s", corpus.notice)
-    remedy = (
-        "pass local files instead: alibi-lm prepare FOLDER_OR_FILE [--valid FILE --test FILE] --destdir DIR"
-    )
+    remedy = "pass local files instead: alibi-lm prepare FOLDER_OR_FILE [--valid FILE --test FILE] --destdir DIR"
     splits = {}
     for split, names in corpus.files.items():
         with _download_advice(f"{name} from {corpus.repository}", remedy):
@@ -79,10 +78,8 @@ def fetch_corpus(name: str) -> dict[str, list[Path]]:
 
 
 def fetch_bert_vocabulary() -> bytes:
-    from huggingface_hub import hf_hub_download
-
     with _download_advice("BERT's vocabulary", "pass a local vocab.txt as --tokenizer-model"):
-        path = Path(hf_hub_download("google-bert/bert-base-uncased", "vocab.txt"))
+        path = _download_file("google-bert/bert-base-uncased", "vocab.txt")
     _check_hash(path, "07eced375cec144d27c900241f3e339478dec958f92fddbc551f295c992038a3")
     return path.read_bytes()
 
@@ -93,17 +90,27 @@ def sha256(path: Path) -> str:
 
 
 def _download(corpus: NamedCorpus, name: str) -> list[Path]:
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
     if "*" in name:
         folder = snapshot_download(
             corpus.repository, repo_type="dataset", revision=corpus.revision, allow_patterns=name
         )
         return sorted(Path(folder).glob(name))
-    path = Path(hf_hub_download(corpus.repository, name, repo_type="dataset", revision=corpus.revision))
+    path = _download_file(corpus.repository, name, repo_type="dataset", revision=corpus.revision)
     if name in corpus.hashes:
         _check_hash(path, corpus.hashes[name])
     return [path]
+
+
+def _download_file(repository: str, name: str, **where: Any) -> Path:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repository, name, **where), str):
+        return Path(cached)
+    # Asked once first: without a network, the download itself would keep trying for half a minute.
+    get_hf_file_metadata(hf_hub_url(repository, name, **where))
+    return Path(hf_hub_download(repository, name, **where))
 
 
 @contextmanager
@@ -113,16 +120,12 @@ def _download_advice(what: str, remedy: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the hub's errors, and its HTTP library's, share no base class
-        raise UserError(
-            f"could not download {what} ({first_line(error)[:120]}); try again, or {remedy}"
-        ) from None
+        raise UserError(f"could not download {what} ({first_line(error)[:120]}); try again, or {remedy}") from None
 
 
 def _check_hash(path: Path, expected: str) -> None:
     if sha256(path) != expected:
-        raise UserError(
-            f"{path.name} does not have its published SHA-256; delete {path.resolve()} and try again"
-        )
+        raise UserError(f"{path.name} does not have its published SHA-256; delete {path.resolve()} and try again")
 
 
 def _check_rows(paths: list[Path], expected: int, what: str) -> None:
@@ -134,8 +137,6 @@ def _check_rows(paths: list[Path], expected: int, what: str) -> None:
         try:
             rows += parquet.read_metadata(path).num_rows
         except pyarrow.ArrowException:
-            raise UserError(
-                f"{path.name} is not a Parquet file; delete {path.resolve()} and try again"
-            ) from None
+            raise UserError(f"{path.name} is not a Parquet file; delete {path.resolve()} and try again") from None
     if rows != expected:
         raise UserError(f"{what} has {rows:,} rows instead of {expected:,}; try again, or pass local files")

@@ -54,12 +54,7 @@ class PrepareOptions:
         if self.vocab_size is not None and not 8 <= self.vocab_size <= 10**8:
             raise UserError(f"--vocab-size must be between 8 and 100,000,000, not {self.vocab_size:,}")
         if self.holdout is not None and not 0 < self.holdout < 0.5:
-            raise UserError(
-                f"--holdout is each held-out split's share, above 0 and below 0.5, not {self.holdout}"
-            )
-        for flag, value, most in (
-            ("--shards", self.shards, MAX_SHARDS),
-            ("--workers", self.workers, MAX_WORKERS),
-        ):
+            raise UserError(f"--holdout is each held-out split's share, above 0 and below 0.5, not {self.holdout}")
+        for flag, value, most in (("--shards", self.shards, MAX_SHARDS), ("--workers", self.workers, MAX_WORKERS)):
             if not 1 <= value <= most:
                 raise UserError(f"{flag} must be between 1 and {most:,}, not {value:,}")

@@ -35,26 +35,19 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
     with building(options.destdir, options.overwrite) as (folder, scratch):
         sources = find_sources(options.source, options.valid, options.test, options.include)
         if "train" not in sources.splits and (given is None or options.shards > 1):
-            raise UserError(
-                f"{options.source} has no train split; add one, or pass --srcdict without --shards"
-            )
+            raise UserError(f"{options.source} has no train split; add one, or pass --srcdict without --shards")
         tokenizer = choose_tokenizer(options, sources.usual_tokenizer)
-        logger.info("tokenizer: %s", tokenizer.name)
         reader = Reader(
-            options.encoding,
-            options.text_column,
-            _unwrap(options, sources, tokenizer),
-            tokenizer.pretokenized,
+            options.encoding, options.text_column, _unwrap(options, sources, tokenizer), tokenizer.pretokenized
         )
         texts = _read(sources, reader, scratch, options)
         tokenizer = trained(tokenizer, texts.get("train", []), options)
+        logger.info("tokenizing with the tokenizer %s", tokenizer.name)
         tokenizer.unwrap = reader.unwrap if reader.unwrapped_documents else "no"
 
         numbering = Drafts()
         drafts = {
-            split: numbering.write(
-                _tokenized(tokenizer, spans, split, options.workers), scratch / f"{split}.ids"
-            )
+            split: numbering.write(_tokenized(tokenizer, spans, split, options.workers), scratch / f"{split}.ids")
             for split, spans in texts.items()
         }
         for text in scratch.glob("*.txt"):
@@ -69,10 +62,7 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         manifest = {
             "format_version": FORMAT_VERSION,
             "sources": _describe(sources),
-            "held_out": {
-                "splits": [each for each in texts if each not in sources.splits],
-                "seed": options.seed,
-            },
+            "held_out": {"splits": [each for each in texts if each not in sources.splits], "seed": options.seed},
             "tokenizer": {"name": tokenizer.name, "unwrapped_documents": reader.unwrapped_documents},
             "types": len(vocabulary.dictionary),
             "splits": {split: _count(draft, final_ids, vocabulary) for split, draft in drafts.items()},
@@ -124,11 +114,7 @@ def _tokenized(tokenizer: Tokenizer, spans: list[Span], split: str, workers: int
 
 
 def _vocabulary(
-    given: Vocabulary | None,
-    numbering: Drafts,
-    drafts: dict[str, Draft],
-    tokenizer: Tokenizer,
-    options: PrepareOptions,
+    given: Vocabulary | None, numbering: Drafts, drafts: dict[str, Draft], tokenizer: Tokenizer, options: PrepareOptions
 ) -> Vocabulary:
     if given is not None:
         # As given, since saving it again would lose any #fairseq:overwrite flag. fairseq can't read a BOM.

@@ -70,7 +70,5 @@ def _without_held_out(
     train = splits.get("train", [])
     kept = [file for file in train if file.identity not in held_out]
     if train and not kept:
-        logger.warning(
-            "the training text is also the valid or test text, so perplexities will flatter the model"
-        )
+        logger.warning("the training text is also the valid or test text, so perplexities will flatter the model")
     return splits | {"train": kept} if kept else splits

@@ -48,11 +48,7 @@ class Span(NamedTuple):
         start = self.start
         with self.path.open("rb") as file:
             while start < self.stop:
-                stop = (
-                    self.stop
-                    if start + size >= self.stop
-                    else min(self.stop, _next_gap(file, start + size - 1))
-                )
+                stop = self.stop if start + size >= self.stop else min(self.stop, _next_gap(file, start + size - 1))
                 yield Span(self.path, start, stop)
                 start = stop
 
@@ -101,9 +97,7 @@ def hold_out(units: list[Span], splits: list[str], share: float | None, seed: in
     count = max(1, round(len(units) * (share or min(DEFAULT_SHARE, DEFAULT_MOST_BYTES / size))))
     with_words = [unit for unit in units if unit.size > _LOOK_AHEAD or unit.read().strip()]
     if len(with_words) <= count * len(splits):
-        raise UserError(
-            "the text is too short to hold out a share of it; add text, or pass --valid and --test"
-        )
+        raise UserError("the text is too short to hold out a share of it; add text, or pass --valid and --test")
     drawn = random.Random(seed).sample(with_words, count * len(splits))
     held = {split: sorted(drawn[index :: len(splits)]) for index, split in enumerate(splits)}
     return {"train": sorted(set(units) - set(drawn)), **held}

@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 UNKNOWN = "<unk>"
 LINE_END = "\0"  # no text holds it, so a literal "</s>" can't pass for the end of a line
 
-_MIN_SIZE_FOR_BYTES = 1000  # smaller vocabularies can't spare 256 symbols
+_MIN_SIZE_FOR_BYTES = 400  # smaller vocabularies can't spare 256 symbols
 
 
 class Tokenizer:
@@ -109,9 +109,7 @@ class WordPiece(Tokenizer):
     def _pieces(self) -> list[str]:
         pieces = self.model.decode("utf-8-sig", "replace").split()
         if "[UNK]" not in pieces:
-            raise UserError(
-                "the tokenizer model is not a WordPiece vocabulary; give a vocab.txt that has [UNK]"
-            )
+            raise UserError("the tokenizer model is not a WordPiece vocabulary; give a vocab.txt that has [UNK]")
         # Without BERT's own markers, so that "[CLS]" in a text stays text.
         return [UNKNOWN, *dict.fromkeys(piece for piece in pieces if piece[0] + piece[-1] != "[]")]
 
@@ -148,9 +146,7 @@ def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
         if settings["format_version"] > FORMAT_VERSION:
             raise UserError(f"the tokenizer of {origin} comes from a later release; upgrade this one")
         kind = TOKENIZERS[settings["name"]]
-        return kind(
-            files[TOKENIZER_MODEL] if kind.subwords else b"", settings["language"], settings["unwrap"]
-        )
+        return kind(files[TOKENIZER_MODEL] if kind.subwords else b"", settings["language"], settings["unwrap"])
     except (json.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"the tokenizer files beside {origin} are damaged or missing; restore them") from None
 
@@ -168,6 +164,7 @@ def train_sentencepiece(lines: Iterable[str], size: int) -> bytes:
             vocab_size=size - 1,  # fairseq adds <pad>
             hard_vocab_limit=False,
             byte_fallback=size >= _MIN_SIZE_FOR_BYTES,
+            character_coverage=0.9995 if size >= _MIN_SIZE_FOR_BYTES else 1.0,
             max_sentence_length=2**14,
             minloglevel=2,
         )

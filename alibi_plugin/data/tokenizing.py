@@ -54,9 +54,7 @@ def tokenize_spans(tokenizer: Tokenizer, spans: list[Span], workers: int) -> Ite
             while pending:
                 yield pending.popleft().result()
         except BrokenProcessPool:
-            raise UserError(
-                "a tokenizing worker died, probably for lack of memory; lower --workers"
-            ) from None
+            raise UserError("a tokenizing worker died, probably for lack of memory; lower --workers") from None
 
 
 _worker_tokenizer = Tokenizer()

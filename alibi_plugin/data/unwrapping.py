@@ -17,9 +17,7 @@ def is_hard_wrapped(text: str) -> bool:
     if len(continued) < _MIN_EVIDENCE or not paragraph_breaks:
         return False
     width = sorted(map(len, continued))[len(continued) * 9 // 10]
-    wrapped = sum(
-        0.75 * width <= len(line) <= 1.1 * width and not _SENTENCE_END.search(line) for line in continued
-    )
+    wrapped = sum(0.75 * width <= len(line) <= 1.1 * width and not _SENTENCE_END.search(line) for line in continued)
     return 40 <= width <= 120 and wrapped >= 0.6 * len(continued)
 
 

@@ -42,11 +42,7 @@ class Source:
             return read_split(first_shard(self.data or ""), self.split).head(self.first_tokens)
         if self.encoding is not None:
             check_encoding(self.encoding)
-        return (
-            TextCodec(checkpoint.vocabulary)
-            .read_file(self.text, self.encoding, self.column)
-            .head(self.first_tokens)
-        )
+        return TextCodec(checkpoint.vocabulary).read_file(self.text, self.encoding, self.column).head(self.first_tokens)
 
 
 @dataclass(frozen=True)

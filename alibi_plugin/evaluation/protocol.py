@@ -42,6 +42,4 @@ class Protocol:
     def _check(self, length: int) -> None:
         check_length(length, "each of --lengths")
         if self.stride is not None and self.stride > length:
-            raise UserError(
-                f"--stride {self.stride} is over the length {length} and would skip tokens; lower it"
-            )
+            raise UserError(f"--stride {self.stride} is over the length {length} and would skip tokens; lower it")

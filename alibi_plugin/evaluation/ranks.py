@@ -32,9 +32,7 @@ def choose_device(name: str | None) -> torch.device:
     try:
         return torch.empty(1, device=name or "cpu").device
     except (AssertionError, ImportError, RuntimeError) as error:
-        raise UserError(
-            f"can't use --device {name} ({first_line(error)[:80]}); use cpu or an existing GPU"
-        ) from None
+        raise UserError(f"can't use --device {name} ({first_line(error)[:80]}); use cpu or an existing GPU") from None
 
 
 @contextmanager

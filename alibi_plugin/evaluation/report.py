@@ -71,18 +71,14 @@ def plot_perplexity(series: Series, path: Path) -> None:
         charts.legend_beside(axes)
 
 
-def draw_perplexity(
-    axes: Axes, rows: list[Result], index: int, label: str | None, linestyle: str = "-"
-) -> None:
+def draw_perplexity(axes: Axes, rows: list[Result], index: int, label: str | None, linestyle: str = "-") -> None:
     """The mean over seeds, with their range shaded."""
     by_length = defaultdict(list)
     for row in rows:
         if row.perplexity is not None:
             by_length[row.length].append(row.perplexity)
     lengths, style = sorted(by_length), charts.series_style(index)
-    low, mean, high = (
-        [float(of(by_length[length])) for length in lengths] for of in (np.min, np.mean, np.max)
-    )
+    low, mean, high = ([float(of(by_length[length])) for length in lengths] for of in (np.min, np.mean, np.max))
     axes.plot(lengths, mean, label=label, linestyle=linestyle, color=style["color"], marker=style["marker"])
     axes.fill_between(lengths, low, high, color=style["color"], alpha=0.18, linewidth=0)
 
@@ -99,9 +95,7 @@ def plot_loss_by_position(series: Series, path: Path) -> None:
                 ends = [int(each["last"]) for each in curves[0]]
                 nll = np.mean([[each["nll"] for each in curve] for curve in curves], axis=0)
                 style = charts.series_style(index)
-                axes.plot(
-                    ends, nll, label=f"{label}, at {longest:,}", color=style["color"], marker=style["marker"]
-                )
+                axes.plot(ends, nll, label=f"{label}, at {longest:,}", color=style["color"], marker=style["marker"])
                 edges += ends
         charts.log_x(axes, edges, "position in the window (each point: from the previous one up to here)")
         axes.set_ylabel("loss in nats per token")

@@ -38,9 +38,7 @@ class Result:
     unknown_rate: float | None = None
     loss_by_position: list[dict[str, float]] = field(default_factory=list, repr=False)
     note: str = ""
-    losses: np.ndarray | None = field(
-        default=None, repr=False, compare=False
-    )  # each token's; not in the JSON
+    losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's; not in the JSON
 
     @property
     def mode(self) -> str:

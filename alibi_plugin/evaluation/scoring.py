@@ -31,22 +31,14 @@ def batch_tokens_for(decoder: AlibiDecoder) -> int:
 
 @torch.inference_mode()
 def window_losses(
-    decoder: AlibiDecoder,
-    ids: np.ndarray,
-    length: int,
-    stride: int,
-    batch_tokens: int,
-    ranks: Ranks,
-    advance: Advance,
+    decoder: AlibiDecoder, ids: np.ndarray, length: int, stride: int, batch_tokens: int, ranks: Ranks, advance: Advance
 ) -> np.ndarray:
     """(tokens,) nats. Ranks take the batches in turn."""
     losses = _zeros(decoder, len(ids))
     for windows in islice(plan_windows(len(ids), length, stride, batch_tokens), ranks.rank, None, ranks.size):
         inputs = _inputs(decoder, ids, windows.inputs).unfold(0, windows.width, windows.scored)  # (B, T)
         features = decoder.features(inputs, last=windows.scored)
-        losses[windows.targets] = token_nll(
-            decoder, features.flatten(0, 1), _on_device(decoder, ids[windows.targets])
-        )
+        losses[windows.targets] = token_nll(decoder, features.flatten(0, 1), _on_device(decoder, ids[windows.targets]))
         advance(windows.count * windows.scored * ranks.size)
     return ranks.total(losses).numpy()
 

@@ -20,9 +20,7 @@ def exp_mean_interval(values: np.ndarray) -> tuple[float, float] | None:
     sums, sizes = np.add.reduceat(values, starts, dtype=np.float64), np.diff(starts, append=len(values))
     random = np.random.default_rng(0)
     draws = (random.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
-    low, high = np.exp(
-        np.percentile([sums[drawn].sum() / sizes[drawn].sum() for drawn in draws], [2.5, 97.5])
-    )
+    low, high = np.exp(np.percentile([sums[drawn].sum() / sizes[drawn].sum() for drawn in draws], [2.5, 97.5]))
     return float(low), float(high)
 
 

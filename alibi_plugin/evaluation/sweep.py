@@ -32,13 +32,9 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
     method = position_class(config.position)
     protocol.lengths_for(config.tokens_per_sample)
     if config.add_bos_token:
-        raise UserError(
-            f"{path} expects <s> before each window; score it with fairseq-eval-lm --add-bos-token"
-        )
+        raise UserError(f"{path} expects <s> before each window; score it with fairseq-eval-lm --add-bos-token")
     if protocol.stream and method.absolute:
-        raise UserError(
-            f"--stream needs relative positions, and {path} is {config.position}; use --stride instead"
-        )
+        raise UserError(f"--stream needs relative positions, and {path} is {config.position}; use --stride instead")
     if protocol.interpolate_slopes and not method.has_slopes:
         raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
 
@@ -78,9 +74,7 @@ class Sweep:
     def _scored(self, row: Result) -> Result:
         tokens = len(self.stream.ids)
         if row.length > tokens:
-            row = replace(
-                row, note=f"the text has only {tokens:,} tokens, so no window is {row.length:,} long"
-            )
+            row = replace(row, note=f"the text has only {tokens:,} tokens, so no window is {row.length:,} long")
         started = time.perf_counter()
         losses = self._losses(row)
         seconds = time.perf_counter() - started
@@ -106,9 +100,7 @@ class Sweep:
     def _losses(self, row: Result) -> np.ndarray:
         decoder, ids = self.decoder, self.stream.ids
         batch_tokens = self.protocol.batch_tokens or batch_tokens_for(decoder)
-        decoder.embed_positions.interpolate(
-            max(1, row.length / row.train_length) if row.interpolated_slopes else 1
-        )
+        decoder.embed_positions.interpolate(max(1, row.length / row.train_length) if row.interpolated_slopes else 1)
         try:
             with (
                 progress(f"{row.position} at {row.length}", len(ids), self.show_progress) as advance,
@@ -126,6 +118,4 @@ def paired(row: Result, first: Result) -> Result:
     if row.losses is None or first.losses is None:
         return row
     difference = row.losses.astype(np.float64) - first.losses
-    return replace(
-        row, ratio_to_first=math.exp(difference.mean()), ratio_interval=exp_mean_interval(difference)
-    )
+    return replace(row, ratio_to_first=math.exp(difference.mean()), ratio_interval=exp_mean_interval(difference))

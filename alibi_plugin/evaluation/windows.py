@@ -6,12 +6,13 @@ each block gets up to `length` − `stride` earlier inputs as context. This is w
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
 
-class Windows(NamedTuple):
+@dataclass(frozen=True)
+class Windows:
     """A batch of `count` windows of `width` inputs, each scored at its last `scored` positions."""
 
     first_target: int

@@ -29,11 +29,7 @@ class Command:
         return shlex.join(self.words)
 
     def share_done(self) -> float:
-        counts = (
-            re.findall(r'"num_updates": "(\d+)"', self.log.read_text(errors="replace"))
-            if self.updates
-            else []
-        )
+        counts = re.findall(r'"num_updates": "(\d+)"', self.log.read_text(errors="replace")) if self.updates else []
         return min(1, int(counts[-1]) / self.updates) if counts else 0
 
 
@@ -59,9 +55,7 @@ def run_commands(commands: Sequence[Command], label: str, jobs: int = 1, threads
 
 def _start(command: Command, threads: int | None) -> subprocess.Popen[bytes]:
     program, *arguments = command.words
-    environment = (
-        os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
-    )
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
     command.log.parent.mkdir(parents=True, exist_ok=True)
     with command.log.open("a") as log:
         print(f"$ {command}", file=log, flush=True)

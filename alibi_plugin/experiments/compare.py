@@ -98,9 +98,7 @@ class Comparison:
         settings = {
             "flags": self.budget.train_words(run.position, run.length, run.seed, Path())[2:],
             "dictionary": hashlib.sha256(Vocabulary.from_folder(folders[0]).files[DICTIONARY]).hexdigest(),
-            "data": [
-                [path.name, path.stat().st_size] for each in folders for path in sorted(each.glob("*.bin"))
-            ],
+            "data": [[path.name, path.stat().st_size] for each in folders for path in sorted(each.glob("*.bin"))],
         }
         path = run.folder / "settings.json"
         if run.checkpoint.exists() and not (path.exists() and json.loads(path.read_bytes()) == settings):
@@ -123,13 +121,7 @@ class Comparison:
 
     def _scoring(self, run: Run, lengths: list[int], *flags: str) -> Command:
         # With the training length, which every method can score.
-        options = [
-            "--split",
-            self.split,
-            "--lengths",
-            ",".join(map(str, sorted({*lengths, run.length}))),
-            *flags,
-        ]
+        options = ["--split", self.split, "--lengths", ",".join(map(str, sorted({*lengths, run.length}))), *flags]
         name = hashlib.sha256(" ".join(options).encode()).hexdigest()[:8]  # other options give another file
         words = ["alibi-lm", "eval", self.budget.data, "--path", str(run.checkpoint), *options]
         words += ["--user-dir", self.budget.user_dir, "--json", str(run.folder / f"scores-{name}.json")]
@@ -167,10 +159,7 @@ def _is_complete(scoring: Command) -> bool:
 
 
 def _logged(training: Command, name: str) -> list[float]:
-    return [
-        float(value)
-        for value in re.findall(rf'"{name}": "([\d.e+]+)"', training.log.read_text(errors="replace"))
-    ]
+    return [float(value) for value in re.findall(rf'"{name}": "([\d.e+]+)"', training.log.read_text(errors="replace"))]
 
 
 def _peak_bytes(training: Command) -> float:
@@ -186,8 +175,6 @@ def _only_writer(out: Path) -> Iterator[None]:
     try:
         lock = FileLock(out / ".lock").acquire(timeout=0)
     except Timeout:
-        raise UserError(
-            f"another comparison is running in {out}; wait for it, or choose another --out"
-        ) from None
+        raise UserError(f"another comparison is running in {out}; wait for it, or choose another --out") from None
     with lock:
         yield

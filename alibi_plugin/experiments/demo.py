@@ -28,19 +28,8 @@ def run_demo(out: Path, updates: int, cores: int) -> tuple[list[Result], list[Co
     _claim(out, updates)
     _copy_standard_library(out / "text")
     data, logs = str(out / "data"), out / "logs"
-    tokenizer = [
-        "--tokenizer",
-        "sentencepiece",
-        "--vocab-size",
-        "2000",
-        "--unwrap",
-        "no",
-        "--holdout",
-        "0.05",
-    ]
-    prepare = Command(
-        ["alibi-lm", "prepare", str(out / "text"), "--destdir", data, *tokenizer], logs / "prepare.log"
-    )
+    tokenizer = ["--tokenizer", "sentencepiece", "--vocab-size", "2000", "--unwrap", "no", "--holdout", "0.05"]
+    prepare = Command(["alibi-lm", "prepare", str(out / "text"), "--destdir", data, *tokenizer], logs / "prepare.log")
     budget = Budget(data, updates=updates, flags=("--dropout", "0"))
     training = [
         Command(budget.train_words(position, LENGTH, 1, out / position), logs / f"{position}.log", updates)
@@ -75,14 +64,10 @@ def _copy_standard_library(folder: Path) -> None:
     """Its top-level modules: about 4 MB, without generated files or tests."""
     library = Path(sysconfig.get_path("stdlib"))
     modules = [
-        path
-        for path in library.glob("*.py")
-        if not path.name.startswith("_sysconfigdata") and path.stat().st_size
+        path for path in library.glob("*.py") if not path.name.startswith("_sysconfigdata") and path.stat().st_size
     ]
     if len(modules) < 50:
-        raise UserError(
-            f"this Python keeps no standard-library source in {library}; use an ordinary installation"
-        )
+        raise UserError(f"this Python keeps no standard-library source in {library}; use an ordinary installation")
     folder.mkdir(exist_ok=True)
     for module in modules:
         shutil.copyfile(module, folder / module.name)

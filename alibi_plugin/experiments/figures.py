@@ -56,9 +56,7 @@ def print_report(outcomes: list[Outcome]) -> None:
 
 def _label(outcome: Outcome, outcomes: list[Outcome]) -> str:
     run = outcome.run
-    return (
-        run.position if run.length == outcomes[0].run.length else f"{run.position}, trained at {run.length}"
-    )
+    return run.position if run.length == outcomes[0].run.length else f"{run.position}, trained at {run.length}"
 
 
 def _series(outcomes: list[Outcome], kind: str) -> report.Series:
@@ -72,9 +70,7 @@ def _print_perplexities(title: str, outcomes: list[Outcome], kind: str) -> None:
     series = _series(outcomes, kind)
     lengths = sorted({row.length for rows in series.values() for row in rows})
     print(title)
-    print_table(
-        [{"method": label} | {str(n): _cell(rows, n) for n in lengths} for label, rows in series.items()]
-    )
+    print_table([{"method": label} | {str(n): _cell(rows, n) for n in lengths} for label, rows in series.items()])
     print()
 
 
@@ -97,11 +93,7 @@ def _as_json(outcomes: list[Outcome]) -> dict[str, Any]:
         for each in outcomes
         if each.cost
     ]
-    sections = {
-        "results": rows("windows"),
-        "first_tokens": rows("head_windows", "head_sliding"),
-        "costs": costs,
-    }
+    sections = {"results": rows("windows"), "first_tokens": rows("head_windows", "head_sliding"), "costs": costs}
     return {"format_version": FORMAT_VERSION, "complete": True, **sections}
 
 
@@ -113,9 +105,7 @@ def _plot_strides(outcomes: list[Outcome], path: Path) -> None:
             series = _series(outcomes, kind)
             for index, (label, rows) in enumerate(series.items()):
                 report.draw_perplexity(axes, rows, index, label)
-            charts.log_x(
-                axes, (row.length for rows in series.values() for row in rows), "window length in tokens"
-            )
+            charts.log_x(axes, (row.length for rows in series.values() for row in rows), "window length in tokens")
             axes.set_title(title)
         charts.wide_range_y(all_axes[0], "perplexity on the first tokens")
         charts.legend_beside(all_axes[1])
@@ -127,9 +117,7 @@ def _plot_costs(outcomes: list[Outcome], path: Path) -> None:
     colours = [charts.series_style(index)["color"] for index in range(len(measured))]
     with charts.chart(path, panels=3, size=(9.5, 1.2 + 0.32 * len(measured))) as all_axes:
         for axes, (key, title, unit) in zip(all_axes, _COST_PANELS, strict=True):
-            bars = axes.barh(
-                labels, [getattr(outcome.cost, key) / unit for outcome in measured], color=colours
-            )
+            bars = axes.barh(labels, [getattr(outcome.cost, key) / unit for outcome in measured], color=colours)
             axes.bar_label(bars, fmt="%.3g", padding=2)
             axes.set(xlabel=title, xmargin=0.2, ylim=(len(measured) - 0.4, -0.6))
             axes.grid(axis="y", visible=False)

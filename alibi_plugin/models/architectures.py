@@ -38,10 +38,7 @@ _WIKI103_DROPOUT = {"dropout": 0.3, "attention_dropout": 0.1, "activation_dropou
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     BASE_NAME: {},
     f"{BASE_NAME}_tiny": _sizes(2, 128, 8, 512),
-    f"{BASE_NAME}_wiki103": _sizes(16, 1024, 8, 4096)
-    | _ADAPTIVE
-    | _WIKI103_DROPOUT
-    | {"no_decoder_final_norm": True},
+    f"{BASE_NAME}_wiki103": _sizes(16, 1024, 8, 4096) | _ADAPTIVE | _WIKI103_DROPOUT | {"no_decoder_final_norm": True},
     f"{BASE_NAME}_bookcorpus": _sizes(16, 1024, 8, 4096) | _TIED,
     f"{BASE_NAME}_1_3b": _sizes(25, 2048, 16, 8192) | _TIED,
 }

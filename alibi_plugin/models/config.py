@@ -1,14 +1,14 @@
 """The model's flags: stock `transformer_lm`'s and ours, and the combinations that are refused."""
 
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Any, Optional
 
 from fairseq.models.transformer_lm import TransformerLanguageModelConfig
 
 from alibi_plugin.attention import BACKENDS
 from alibi_plugin.errors import UserError
-from alibi_plugin.positions import POSITIONS, Position, position_class
+from alibi_plugin.positions import POSITIONS, position_class
 
 UNSUPPORTED = (
     "base_layers",
@@ -44,14 +44,16 @@ class AlibiConfig(TransformerLanguageModelConfig):
 def resolve(cfg: Any, vocabulary: int) -> AlibiConfig:
     """A checked copy of fairseq's model config, with every implied value filled in."""
     names = [each.name for each in fields(AlibiConfig) if each.name != "_name"]
-    given = AlibiConfig(**{name: getattr(cfg, name) for name in names})
-    _check_flags(given)
-    _check_position(given)
-    kept = given.decoder_layers_to_keep
-    config = replace(
-        given,
-        activation_fn=str(given.activation_fn), checkpoint_activations=given.checkpoint_activations or given.offload_activations, decoder_input_dim=given.decoder_input_dim or given.decoder_embed_dim, decoder_output_dim=given.decoder_output_dim or given.decoder_embed_dim, decoder_layers=len(kept.split(",")) if kept else given.decoder_layers, decoder_normalize_before=not given.post_norm,
-    )
+    config = AlibiConfig(**{name: getattr(cfg, name) for name in names})
+    _check_flags(config)
+    _check_position(config)
+    config.activation_fn = str(cfg.activation_fn)
+    config.checkpoint_activations = cfg.checkpoint_activations or cfg.offload_activations
+    config.decoder_input_dim = cfg.decoder_input_dim or cfg.decoder_embed_dim
+    config.decoder_output_dim = cfg.decoder_output_dim or cfg.decoder_embed_dim
+    config.decoder_normalize_before = not cfg.post_norm
+    if cfg.decoder_layers_to_keep:
+        config.decoder_layers = len(cfg.decoder_layers_to_keep.split(","))
     _check_sizes(config)
     _check_embeddings(config, vocabulary)
     return config
@@ -63,9 +65,7 @@ def custom_slopes(config: AlibiConfig) -> tuple[float, ...] | None:
     try:
         return tuple(float(slope) for slope in config.alibi_slopes.split(","))
     except ValueError:
-        raise UserError(
-            f"--alibi-slopes wants numbers such as 0.5,0.25, not {config.alibi_slopes!r}"
-        ) from None
+        raise UserError(f"--alibi-slopes wants numbers such as 0.5,0.25, not {config.alibi_slopes!r}") from None
 
 
 def cutoffs(text: str | None) -> list[int]:
@@ -84,9 +84,7 @@ def _check_flags(config: AlibiConfig) -> None:
         if getattr(config, name):
             raise UserError(f"{_option(name)} is not supported by transformer_lm_alibi; remove it")
     if config.attention_backend not in BACKENDS:
-        raise UserError(
-            f"unknown --attention-backend {config.attention_backend!r}; choose from {', '.join(BACKENDS)}"
-        )
+        raise UserError(f"unknown --attention-backend {config.attention_backend!r}; choose from {', '.join(BACKENDS)}")
     if config.attention_window is not None and config.attention_window < 1:
         raise UserError(f"--attention-window must be at least 1, not {config.attention_window}")
     if config.post_norm and config.decoder_normalize_before:
@@ -94,11 +92,9 @@ def _check_flags(config: AlibiConfig) -> None:
 
 
 def _check_position(config: AlibiConfig) -> None:
-    method: type[Position] = position_class(config.position)
+    method = position_class(config.position)
     if config.decoder_learned_pos and not method.learns_embeddings:
-        raise UserError(
-            f"--decoder-learned-pos contradicts --position {config.position}; use --position learned"
-        )
+        raise UserError(f"--decoder-learned-pos contradicts --position {config.position}; use --position learned")
     if config.no_token_positional_embeddings and method.absolute:
         raise UserError(
             f"--no-token-positional-embeddings contradicts --position {config.position}; use --position none"
@@ -127,18 +123,10 @@ def _check_embeddings(config: AlibiConfig, vocabulary: int) -> None:
         and config.adaptive_input_factor == config.adaptive_softmax_factor
     )
     if config.tie_adaptive_weights and not alike:
-        raise UserError(
-            "--tie-adaptive-weights needs --adaptive-input, with the softmax's cut-offs and factor"
-        )
+        raise UserError("--tie-adaptive-weights needs --adaptive-input, with the softmax's cut-offs and factor")
     shared = config.share_decoder_input_output_embed
-    if (
-        shared
-        and (config.adaptive_input or config.adaptive_softmax_cutoff)
-        and not config.tie_adaptive_weights
-    ):
-        raise UserError(
-            "--share-decoder-input-output-embed can't tie adaptive layers; use --tie-adaptive-weights"
-        )
+    if shared and (config.adaptive_input or config.adaptive_softmax_cutoff) and not config.tie_adaptive_weights:
+        raise UserError("--share-decoder-input-output-embed can't tie adaptive layers; use --tie-adaptive-weights")
     if (shared or config.tie_adaptive_weights) and config.decoder_input_dim != config.decoder_output_dim:
         raise UserError("tied embeddings need equal --decoder-input-dim and --decoder-output-dim")
 
@@ -149,6 +137,4 @@ def _check_cutoffs(name: str, config: AlibiConfig, vocabulary: int) -> None:
         raise UserError(f"--adaptive-input needs {_option(name)}, such as 20000,60000")
     values = cutoffs(text)
     if values != sorted(set(values)) or values[-1] > vocabulary:
-        raise UserError(
-            f"{_option(name)} {text} must rise, and stay within the dictionary's {vocabulary} words"
-        )
+        raise UserError(f"{_option(name)} {text} must rise, and stay within the dictionary's {vocabulary} words")

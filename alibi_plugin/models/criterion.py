@@ -18,9 +18,7 @@ class FusedCrossEntropy(CrossEntropyCriterion):
         self, model: nn.Module, sample: dict[str, Any], reduce: bool = True
     ) -> tuple[Tensor, int, dict[str, Any]]:
         if not isinstance(getattr(model, "decoder", None), AlibiDecoder):
-            raise UserError(
-                "fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here"
-            )
+            raise UserError("fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here")
         if not reduce:
             return super().forward(model, sample, reduce)
         loss = model(**sample["net_input"], fused_target=sample["target"])

@@ -58,7 +58,7 @@ class AlibiDecoder(TransformerDecoderBase):
         earlier = state.advance(padding) if state else 0
         x = self._embed(tokens, ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0))
 
-        window = min(filter(None, [self.config.attention_window, state and state.window]), default=None)
+        window = min(filter(None, [self.config.attention_window, state.window if state else None]), default=None)
         keys = time + (start if window is None else min(start, window - 1))
         bias = self.embed_positions.bias(keys, x.device, x.dtype)
         context = Context(
@@ -68,17 +68,13 @@ class AlibiDecoder(TransformerDecoderBase):
             padding=state.padding if state else _padding_before_tokens(padding),
             window=window,
             backend=self.config.attention_backend,
-            autocast=torch.get_autocast_dtype(x.device.type)
-            if torch.is_autocast_enabled(x.device.type)
-            else None,
+            autocast=torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else None,
         )
         for index, layer in enumerate(self.layers):
             if hiddens is not None:
                 hiddens.append(x)
             wanted = last if last and index == self.num_layers - 1 else time
-            x = layer(
-                x, bias.table if bias else None, context, state.caches[index] if state else None, wanted
-            )
+            x = layer(x, bias.table if bias else None, context, state.caches[index] if state else None, wanted)
         if hiddens is not None:
             hiddens.append(x)
         if self.layer_norm is not None:
@@ -88,9 +84,7 @@ class AlibiDecoder(TransformerDecoderBase):
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         if self.embed_positions.max_length is not None:
             self.check_length(int(positions.max()) + 1)
-        with torch.autocast(
-            tokens.device.type, enabled=False
-        ):  # fairseq's adaptive input fails under autocast
+        with torch.autocast(tokens.device.type, enabled=False):  # fairseq's adaptive input fails under autocast
             x = self.embed_tokens(tokens) * self.embed_scale
         for projection in (self.quant_noise, self.project_in_dim):
             x = x if projection is None else projection(x)

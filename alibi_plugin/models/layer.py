@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from fairseq.modules import FairseqDropout
 from fairseq.modules.transformer_layer import TransformerDecoderLayerBase
 from torch import Tensor
@@ -52,9 +53,10 @@ class AlibiLayer(TransformerDecoderLayerBase):
         if not self.normalize_before:
             x = self.self_attn_layer_norm(x)
         rows = max(1, _FEED_FORWARD_ELEMENTS.get(x.device.type, 2**21) // self.fc1.out_features)
-        if self.training or x.size(0) * x.size(1) <= rows:
-            return self._feed_forward(x)
-        return torch.cat([self._feed_forward(part) for part in x.flatten(0, 1).split(rows)]).view_as(x)
+        flat = x.flatten(0, 1)  # a 3-D product is a view, and changing that in place costs a copy in training
+        if self.training or len(flat) <= rows:
+            return self._feed_forward(flat).view_as(x)
+        return torch.cat([self._feed_forward(part) for part in flat.split(rows)]).view_as(x)
 
     def _attend(
         self, x: Tensor, bias: DistanceBias | None, context: Context, cache: KeyValueCache | None, last: int
@@ -82,7 +84,8 @@ class AlibiLayer(TransformerDecoderLayerBase):
         return x.unflatten(-1, (self.self_attn.num_heads, -1)).transpose(1, 2)  # (B, H, T, D)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden = self.activation_fn(self.fc1(self.final_layer_norm(x) if self.normalize_before else x))
+        hidden = self.fc1(self.final_layer_norm(x) if self.normalize_before else x)
+        hidden = hidden.relu_() if self.activation_fn is F.relu else self.activation_fn(hidden)
         x = x + dropped(self.dropout_module, self.fc2(dropped(self.activation_dropout_module, hidden)))
         return x if self.normalize_before else self.final_layer_norm(x)
 

@@ -35,17 +35,13 @@ class Checkpoint:
     vocabulary: Vocabulary
 
     @classmethod
-    def open(
-        cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None
-    ) -> "Checkpoint":
+    def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
         """`position` says what a checkpoint with a stock architecture is. `vocabulary` is the data's."""
         state = checkpoint_file.read_checkpoint(path)
         config = _config(state, path, position)
         trained = checkpoint_file.trained_vocabulary(state, path) or vocabulary
         if trained is None:
-            raise UserError(
-                f"{path} records no dictionary; put its dict.txt beside it, or give the data folder"
-            )
+            raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
         checkpoint_file.check_vocabulary(state, path, vocabulary or trained)
         if vocabulary is not None:  # which may know the tokenizer where the checkpoint doesn't
             trained = Vocabulary(vocabulary.files | trained.files, trained.origin)
@@ -55,12 +51,8 @@ class Checkpoint:
         """The model in evaluation mode, on the CPU in float32."""
         inference = {"checkpoint_activations": False, "offload_activations": False}
         config = Namespace(**vars(self.config) | inference | changes)
-        with torch.random.fork_rng(
-            devices=[]
-        ):  # initial weights are overwritten, so they shouldn't use up seeds
-            model = AlibiLanguageModel.from_config(
-                config, self.vocabulary.dictionary, self.vocabulary.dictionary
-            )
+        with torch.random.fork_rng(devices=[]):  # initial weights are overwritten, so they shouldn't use up seeds
+            model = AlibiLanguageModel.from_config(config, self.vocabulary.dictionary, self.vocabulary.dictionary)
         try:
             model.load_state_dict(dict(self.state["model"]))
         except RuntimeError as error:
@@ -72,9 +64,7 @@ class Checkpoint:
     def save_for_plugin(self, destination: Path) -> None:
         """Writes it with our architecture and its vocabulary, for the stock commands and for fine-tuning."""
         if self.state.get("args") is not None:
-            raise UserError(
-                f"{self.path} is older than fairseq's config format; resave it with fairseq-train"
-            )
+            raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
         model = asdict(self.config) | {"_name": BASE_NAME}
         converted = self.state | {
             "cfg": dict(self.state["cfg"]) | {"model": model},
@@ -92,9 +82,7 @@ def _config(state: State, path: Path, position: str | None) -> AlibiConfig:
         position_class(position)
     if name in ARCHITECTURES:
         if position not in (None, model["position"]):
-            raise UserError(
-                f"{path} was trained with --position {model['position']}; drop --position {position}"
-            )
+            raise UserError(f"{path} was trained with --position {model['position']}; drop --position {position}")
     elif ARCH_MODEL_NAME_REGISTRY.get(name) == "transformer_lm":
         model = _from_stock(model, _stock_position(state, path, position))
     else:
@@ -104,7 +92,8 @@ def _config(state: State, path: Path, position: str | None) -> AlibiConfig:
     known = {each.name for each in fields(AlibiConfig)} - {"_name"}
     shared = {key: task.get(key) for key in ("tokens_per_sample", "add_bos_token", "max_target_positions")}
     given = {key: value for key, value in model.items() if key in known and not str(value).startswith("${")}
-    return AlibiConfig(**shared | {"tpu": False} | given)
+    values: dict[str, Any] = shared | {"tpu": False} | given
+    return AlibiConfig(**values)
 
 
 def _stock_position(state: State, path: Path, position: str | None) -> str:

@@ -48,9 +48,7 @@ def _choices(decoder: AlibiDecoder, features: Tensor, target: Tensor) -> Iterato
     yield _Choice(features, _head_weight(adaptive), head_target, slice(None))
     for index, (project, dropout, words) in enumerate(adaptive.tail):
         tokens = (cluster == index).nonzero().squeeze(1)
-        yield _Choice(
-            dropout(project(features[tokens])), words.weight, target[tokens] - starts[index], tokens
-        )
+        yield _Choice(dropout(project(features[tokens])), words.weight, target[tokens] - starts[index], tokens)
 
 
 def _head_weight(adaptive: AdaptiveSoftmax) -> Tensor:

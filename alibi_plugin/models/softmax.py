@@ -21,9 +21,7 @@ _MAX_KEPT_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """(N,) −log softmax(x·weightᵀ)[target] for (N, C) features and (V, C) weights, in at least float32."""
     tiles = _Tiles(x, weight, keep=False)
-    return torch.cat(
-        [tiles.nll(*part) for part in zip(x.split(tiles.rows), target.split(tiles.rows), strict=True)]
-    )
+    return torch.cat([tiles.nll(*part) for part in zip(x.split(tiles.rows), target.split(tiles.rows), strict=True)])
 
 
 def summed_linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
@@ -69,14 +67,10 @@ def _loss_and_gradients(
     tiles = _Tiles(x, weight, keep=True)
     grad_x, grad_weight = (torch.zeros_like(each, dtype=tiles.dtype) for each in (x, weight))
     loss = grad_x.new_zeros(())
-    for rows, targets, grad_rows in zip(
-        *(each.split(tiles.rows) for each in (x, target, grad_x)), strict=True
-    ):
+    for rows, targets, grad_rows in zip(*(each.split(tiles.rows) for each in (x, target, grad_x)), strict=True):
         loss += tiles.nll(rows, targets).sum()
         errors = tiles.errors(targets, scale)
-        for error, block, grad_block in zip(
-            errors, tiles.blocks, grad_weight.split(tiles.words), strict=True
-        ):
+        for error, block, grad_block in zip(errors, tiles.blocks, grad_weight.split(tiles.words), strict=True):
             _add_product(grad_rows, error, block)
             _add_product(grad_block, error.T, rows)
     return loss, grad_x.to(x.dtype), grad_weight.to(weight.dtype)

@@ -24,7 +24,5 @@ class Sinusoidal(Position):
         # float32 angles, as stock fairseq has, so that its checkpoints score the same at any length.
         pairs = self.settings.width // 2
         steps = torch.arange(pairs, device=positions.device, dtype=torch.float32)
-        angles = (positions[..., None] + FIRST_POSITION) * torch.exp(
-            steps * -(math.log(10_000) / (pairs - 1))
-        )
+        angles = (positions[..., None] + FIRST_POSITION) * torch.exp(steps * -(math.log(10_000) / (pairs - 1)))
         return F.pad(torch.cat([angles.sin(), angles.cos()], dim=-1), (0, self.settings.width % 2))
