@@ -69,9 +69,14 @@ def wide_range_y(axes: Axes, label: str) -> None:
     if low > 0 and high > 3 * low:
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 100 * low else (1,)))
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        plain_numbers(axes)
     axes.set_ylabel(label)
+
+
+def plain_numbers(axes: Axes) -> None:
+    """For a logarithmic y axis, whose usual labels are the mathematical markup that the style turns off."""
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def legend_beside(axes: Axes) -> None:

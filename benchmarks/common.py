@@ -3,6 +3,7 @@
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -46,3 +47,7 @@ def machine(device: str = "cpu") -> str:
 
 def verdict(ratio: float, target: float | None) -> str:
     return "" if target is None else f"{target:g}× {'met' if ratio >= target else 'MISSED'}"
+
+
+if __name__ == "__main__":
+    print(peak_flops(sys.argv[1], torch.float32 if sys.argv[1] == "cpu" else torch.float16))

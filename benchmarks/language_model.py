@@ -49,6 +49,7 @@ class Bench:
     device: str
     rounds: int
     rows: list[tuple[str, Measured | None, Measured, float | None, float]] = field(default_factory=list)
+    peaks: list[float] = field(default_factory=list)
 
     def prepare(self) -> None:
         """One corpus, with a split for each size of text."""
@@ -191,12 +192,11 @@ def measure_one_window(bench: Bench) -> None:
 
 def report(bench: Bench) -> None:
     # Imported last: a child's peak memory, as the system reports it, starts at its parent's.
-    import torch
-    from common import machine, peak_flops, verdict
+    from common import machine, verdict
 
     from alibi_plugin.tables import number, print_table
 
-    peak = peak_flops(bench.device, torch.float32 if bench.device == "cpu" else torch.float16)
+    peak = max(bench.peaks)
     print(f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n")
     table = []
     for work, stock, ours, target, flops in bench.rows:
@@ -226,13 +226,15 @@ def report(bench: Bench) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="cuda runs both sides in float16")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=1, help="each side keeps its best")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), args.device, args.rounds)
         bench.prepare()
         for measure in (measure_training, measure_scoring, measure_stride_one, measure_one_window):
             measure(bench)
+            # Several times, since a shared machine has slow spells.
+            bench.peaks.append(float(run("python", Path(__file__).with_name("common.py"), args.device).output))
     report(bench)
 
 

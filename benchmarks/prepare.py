@@ -9,20 +9,19 @@ from pathlib import Path
 from commands import run, write_zipf_text
 
 TYPES = 267_735
-BYTES_PER_TOKEN = 5.28
 TARGET_SPEED_UP, TARGET_BYTES = 8, 1.5e9
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--megabytes", type=int, default=540)
+    parser.add_argument("--tokens", type=int, default=102_272_727)
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         train, quarter, valid, stock, ours = (
             Path(scratch, name) for name in ("train", "quarter", "valid", "stock", "ours")
         )
-        tokens = int(args.megabytes * 1e6 / BYTES_PER_TOKEN)
+        tokens = args.tokens
         for seed, (path, count) in enumerate({train: tokens, quarter: tokens // 4, valid: 217_646}.items()):
             write_zipf_text(path, count, TYPES, seed)
         shared = ("--workers", args.workers, "--destdir")

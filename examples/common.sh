@@ -3,7 +3,7 @@
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../scripts/environment.sh"
 
 length=512 tokens_per_update=73728 max_tokens=9216
-position=alibi gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run=''
+position=alibi precision=fp16 gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run=''
 folders=() more_flags=()
 
 options_help() {
@@ -12,6 +12,7 @@ options_help() {
 Usage: $(basename "$0") DATA SAVE_DIR [OPTIONS] [-- FLAGS FOR fairseq-train]
   --length L             training length (default: $length)
   --position METHOD      default: $position
+  --precision P          on GPUs: fp16 (default), bf16, amp or fp32
   --gpus N               processes on each node (default: one for each GPU, or 1 without any)
   --max-tokens N         the most that fit one GPU at a time (default: $max_tokens)
   --tokens-per-update N  over all GPUs (default: $tokens_per_update)
@@ -30,6 +31,9 @@ read_arguments() {
                 set_option "$1" "$2" && shift ;;
             --position | --node-rank | --master)
                 [[ -n ${2:-} ]] || fail "$1 needs a value"
+                set_option "$1" "$2" && shift ;;
+            --precision)
+                [[ ${2:-} =~ ^(fp16|bf16|amp|fp32)$ ]] || fail "--precision is fp16, bf16, amp or fp32"
                 set_option "$1" "$2" && shift ;;
             --dry-run) dry_run=yes ;;
             --) more_flags=("${@:2}") && break ;;
@@ -74,7 +78,7 @@ train() {
         --position "$position" --tokens-per-sample "$length" --max-tokens $((batch * length))
         --update-freq "$update_freq" --required-batch-size-multiple 1 --distributed-world-size $((gpus * nodes))
         --seed 1 --no-epoch-checkpoints --save-interval-updates 1000 --keep-interval-updates 2 "$@")
-    ((visible_gpus == 0)) || command+=(--fp16)
+    ((visible_gpus == 0)) || [[ $precision == fp32 ]] || command+=("--$precision")
     command+=(${more_flags[@]+"${more_flags[@]}"})
     printf '%q ' "${command[@]}" && echo
     [[ -n $dry_run ]] || exec "${command[@]}"

@@ -8,6 +8,7 @@ import fairseq
 import numpy as np
 import pytest
 import torch
+from fairscale.nn import enable_wrap
 from fairseq import options
 from fairseq.data import TokenBlockDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
@@ -24,10 +25,12 @@ from helpers import (
     fairseq_train,
     parsed,
     refusal,
+    small_model,
     weights,
     words_of,
 )
 from test_checkpoints import STOCK_WIDTHS, altered
+from test_model import stock_twin
 from test_prepare import stock_preprocess
 
 from alibi_plugin import UserError
@@ -88,6 +91,7 @@ def test_the_context_is_right_with_several_workers_and_counts_towards_the_batch(
         ("--tokens-per-sample 16 --context-window 17", "above any --context-window"),
         ("--context-window -1", "can't be negative"),
         ("--tokens-per-sample 999999999", "must be between 1 and"),
+        ("--add-bos-token", "was trained without --add-bos-token"),
         ("--num-shards 2", "one shard's perplexity"),
         ("--tokens-per-sample 8 --shorten-method truncate", "of the split's .* tokens would be scored"),
         ("--gen-subset dev", "has no split 'dev'"),
@@ -218,6 +222,12 @@ def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(c
     )
 
 
+def test_a_warm_start_with_another_window_keeps_the_position_weights(corpus, trained, tmp_path):
+    start, name = trained("--position learned"), "decoder.embed_positions.weight"
+    flags = "--position learned --attention-window 4 --lr 1e-9 --max-update 1 --finetune-from-model"
+    torch.testing.assert_close(weights(fairseq_train(corpus, tmp_path, flags, start))[name], weights(start)[name])
+
+
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("name", ["checkpoint_best.pt", "checkpoint_last.pt"], ids=["first name", "copy"])
 def test_a_full_disk_leaves_every_checkpoint_whole(corpus, tmp_path, name):
@@ -295,10 +305,6 @@ def test_fairseq_generate_points_to_interactive(corpus, trained):
 
 @pytest.mark.parametrize("flags", [{"min_params_to_wrap": 0}, {"checkpoint_activations": True}, {}])
 def test_fully_sharded_would_wrap_the_same_layers_as_in_stock_fairseq(flags):
-    from fairscale.nn import enable_wrap
-    from helpers import small_model
-    from test_model import stock_twin
-
     wrapped = []
     with enable_wrap(wrapper_cls=lambda module: wrapped.append(module) or module):
         model = small_model(position="sinusoidal", **flags)

@@ -109,6 +109,9 @@ def test_cp1252_is_refused_with_file_line_and_remedy(tmp_path, line_end, line):
 
 def test_an_encoding_does_not_garble_utf8_files(tmp_path):
     assert read(tmp_path, "new.txt", TEXT.encode(), encoding="cp1252") == TEXT
+    assert read(tmp_path, "new.txt", b"ascii\n", encoding="utf-16-le") == "ascii\n"
+    with pytest.raises(UserError, match=r"line 4, is not valid utf-8; the text before it is, so mend that line"):
+        read(tmp_path, "new.txt", TEXT.encode() + b"\xe9\n")
 
 
 REFUSED = {

@@ -32,7 +32,7 @@ def free_port():
 
 
 def torchrun(*words):
-    return run("torchrun", "--nproc-per-node 2 --master-addr 127.0.0.1 --master-port", free_port(), "-m", *words)
+    return run("torchrun", "--nproc-per-node 2 --master-addr 127.0.0.1 --master-port", free_port(), *words)
 
 
 def start(words, log, **environment):
@@ -66,7 +66,7 @@ def fake_program(folder, name, body):
     [f"--ddp-backend pytorch_ddp {FUSED} --position t5 --checkpoint-activations", f"--ddp-backend legacy_ddp {FUSED}"],
 )
 def test_two_processes_equal_one_with_update_freq_2(corpus, tmp_path, flags):
-    torchrun("fairseq_cli.train", *train_words(corpus, tmp_path / "two", EXACT, flags))
+    torchrun("-m fairseq_cli.train", *train_words(corpus, tmp_path / "two", EXACT, flags))
     one = fairseq_train(corpus, tmp_path / "one", EXACT, flags, "--update-freq 2")
     assert_same_weights(one, tmp_path / "two/checkpoint_last.pt", tolerance=2e-6)
 
@@ -126,7 +126,7 @@ def test_two_nodes_lose_one_and_resume_to_the_uninterrupted_weights(corpus, tmp_
                 kill_with_workers(node)
     assert read_checkpoint(tmp_path / "parts/checkpoint_last.pt")["optimizer_history"][-1]["num_updates"] < 60
     assert [node.wait(200) for node in nodes()] == [0, 0], log.read_text()[-3000:]
-    torchrun("fairseq_cli.train", *train_words(corpus, tmp_path / "whole", flags))
+    torchrun("-m fairseq_cli.train", *train_words(corpus, tmp_path / "whole", flags))
     assert_same_weights(tmp_path / "whole/checkpoint_last.pt", tmp_path / "parts/checkpoint_last.pt")
 
 
@@ -164,8 +164,10 @@ def test_kills_during_saves_lose_no_checkpoint(corpus, tmp_path):
 
 @pytest.mark.parametrize("mode", ["--stride 5", "--stream"])
 def test_eval_under_torchrun_gives_the_one_process_result(corpus, trained, tmp_path, mode):
-    scoring = [corpus, "--path", trained(), "--lengths 16,50 --max-tokens 100", mode]
-    printed = torchrun("alibi_plugin eval", *scoring, "--json", tmp_path / "two.json")
+    scoring = [corpus, "--path", trained(), "--lengths 16,50", mode]
+    # Each rank finds room for another batch size, as GPUs do.
+    fake_program(tmp_path, "rank", f'exec "{BIN}/alibi-lm" "$@" --max-tokens $((100 + 60 * RANK))')
+    printed = torchrun("--no-python", tmp_path / "rank", "eval", *scoring, "--json", tmp_path / "two.json")
     two, one = json.loads((tmp_path / "two.json").read_text())["results"], evaluate(tmp_path, *scoring)
     assert [(row["tokens"], row["nll"]) for row in two] == [
         (row["tokens"], pytest.approx(row["nll"], rel=1e-7)) for row in one

@@ -14,7 +14,8 @@ import alibi_plugin
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.evaluation import sweep
 from alibi_plugin.evaluation.ranks import Ranks
-from alibi_plugin.evaluation.results import read_results
+from alibi_plugin.evaluation.report import by_checkpoint
+from alibi_plugin.evaluation.results import Result, read_results
 from alibi_plugin.evaluation.scoring import stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
@@ -193,6 +194,11 @@ def test_mistakes_get_one_line_and_write_nothing(corpus, trained, tmp_path, caps
 
 def test_an_output_may_not_overwrite_the_checkpoint(corpus, trained, capsys):
     assert "would overwrite" in refusal(capsys, "eval", corpus, "--path", trained(), "--json", trained())
+
+
+def test_checkpoints_with_like_names_are_never_averaged_in_a_plot():
+    rows = [Result(f"{run}/{'x' * 50}.pt", "alibi", 16, 16, 16) for run in "ab"]
+    assert list(by_checkpoint(rows).values()) == [rows[:1], rows[1:]]
 
 
 def test_markup_in_a_file_name_stays_text(corpus, trained, tmp_path, capsys):

@@ -264,9 +264,10 @@ def test_stock_options_train(corpus, tmp_path, flags):
     assert [name for name in late if torch.equal(late[name], early[name]) and "version" not in name] == []
 
 
-@pytest.mark.parametrize("position", ["alibi", "t5"])
-def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position):
-    flags = f"--position {position} --attention-dropout 0.1 --optimizer sgd --lr 0.1"
+@pytest.mark.parametrize(("position", "length"), [("alibi", 16), ("alibi", 500), ("alibi", 900), ("t5", 300)])
+def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position, length):
+    flags = f"--position {position} --attention-dropout 0.1 --optimizer sgd --lr 0.1 --max-update 2"
+    flags += f" --tokens-per-sample {length} --max-tokens 1000"
     plain = weights(fairseq_train(corpus, tmp_path / "plain", flags))
     assert_close(weights(fairseq_train(corpus, tmp_path / "checkpointed", flags, "--checkpoint-activations")), plain)
 

@@ -10,6 +10,7 @@ from fairseq import options
 from fairseq.data import Dictionary
 from fairseq_cli import preprocess
 from helpers import BIN, SHARED, alibi_lm, chain_text, evaluate, fairseq_train, needs_shared, refusal, words_of
+from test_decoding import WRAPPED
 
 import alibi_plugin
 from alibi_plugin.data import binarizing, decoding, destination, spool, tokenizing
@@ -156,6 +157,48 @@ def test_a_share_of_a_single_file_is_held_out_without_losing_a_word(tmp_path, li
 def test_a_valid_file_inside_the_source_folder_is_not_trained_on(books, tmp_path):
     alibi_lm("prepare", books, "--valid", books / "3.txt", "--tokenizer none --destdir", tmp_path / "out")
     assert "book3" not in text_of(tmp_path / "out", "train")
+
+
+def test_a_corpus_beside_small_files_is_not_held_out_whole(tmp_path):
+    (tmp_path / "in").mkdir()
+    for name, lines in {"corpus.txt": 2000, "about.txt": 2, "notes.txt": 3}.items():
+        (tmp_path / "in" / name).write_text(chain_text(lines, seed=lines))
+    for seed in range(4):
+        alibi_lm("prepare", tmp_path / "in", "--tokenizer none --overwrite --seed", seed, "--destdir", tmp_path / "out")
+        assert 1880 < read_manifest(tmp_path / "out")["splits"]["train"]["lines"] < 1960
+
+
+@pytest.mark.parametrize("pattern", ["{}/part.txt", "books_{}.txt", "{}-00000-of-00001.txt"])
+def test_splits_are_found_by_folder_or_file_name(texts, corpus, tmp_path, pattern):
+    for split in ("train", "valid", "test"):
+        path = tmp_path / "in" / pattern.format(split)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes((texts / f"{split}.txt").read_bytes())
+    alibi_lm("prepare", tmp_path / "in", "--tokenizer none --destdir", tmp_path / "out")
+    assert_same_files(tmp_path / "out", corpus)
+
+
+def test_copies_other_formats_and_the_destination_are_not_read_as_books(books, tmp_path, caplog):
+    alibi_lm("prepare", books, "--tokenizer none --destdir", tmp_path / "plain")
+    (books / "copy.txt").write_text((books / "4.txt").read_text(), encoding="utf-16")
+    (books / "4.epub").write_bytes(b"PK\x03\x04")
+    for _ in range(2):
+        alibi_lm("prepare", books, "--tokenizer none --include *.txt --overwrite --destdir", books / "out")
+    assert_same_files(tmp_path / "plain", books / "out")
+    assert "copy.txt has the same text as" in caplog.text
+
+
+def test_srcdict_keeps_the_choice_not_to_unwrap(tmp_path):
+    (tmp_path / "book").write_text(WRAPPED)
+    text = [tmp_path / "book", "--valid", tmp_path / "book"]
+    alibi_lm("prepare", *text, "--tokenizer moses --unwrap no --destdir", tmp_path / "a")
+    alibi_lm("prepare", *text, "--srcdict", tmp_path / "a/dict.txt", "--destdir", tmp_path / "b")
+    assert_same_files(tmp_path / "a", tmp_path / "b", ["valid.bin"])
+
+
+def test_a_folder_that_only_looks_like_a_corpus_is_never_replaced(texts, tmp_path, capsys):
+    (tmp_path / "tokenizer.model").write_text("mine")
+    assert "would be lost" in refusal(capsys, "prepare", texts, "--overwrite --destdir", tmp_path)
 
 
 def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):

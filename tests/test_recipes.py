@@ -80,6 +80,12 @@ def test_an_update_has_the_papers_tokens_on_any_number_of_gpus(eight_gpus, lengt
     assert {64: "28.46", 512: "19.73", 1024: "18.66", 3072: "17.60"}[length] in printed
 
 
+def test_a_recipes_precision_can_be_chosen(eight_gpus):
+    printed = script("examples/large.sh", "data run --dry-run --precision bf16", path=eight_gpus).split()
+    assert "--bf16" in printed
+    assert "--fp16" not in printed
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -106,9 +112,10 @@ def test_the_demo_at_reduced_length(tmp_path, capsys):
     assert "other --updates" in refusal(capsys, "demo --out", tmp_path)
 
 
-def test_the_demo_does_not_overwrite_other_work(tmp_path, capsys):
+def test_experiments_do_not_overwrite_other_work(corpus, tmp_path, capsys):
     (tmp_path / "results.json").write_text("mine")
     assert "holds other work" in refusal(capsys, "demo --out", tmp_path)
+    assert "holds other results" in refusal(capsys, "compare", corpus, "--out", tmp_path)
 
 
 def test_compare_resumes_after_an_interruption_and_draws_the_figures(corpus, tmp_path, monkeypatch, capsys):

@@ -80,7 +80,7 @@ def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     python("from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / "alibi_plugin").rglob("*.py")}
-    assert names >= {"alibi_startup.pth", "_alibi_startup.py", *modules}
+    assert names >= {"alibi_startup.pth", "_alibi_startup.py", "alibi_plugin/probes/report.html.jinja", *modules}
 
 
 def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):

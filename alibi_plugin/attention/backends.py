@@ -82,7 +82,7 @@ def attend(
     else:
         span = min(window or k.size(2), k.size(2))
         spans = (span,) * q.size(1)
-        if backend != "sdpa" and bias and bias.slopes and span > _reach_threshold(q):
+        if backend != "sdpa" and bias and bias.slopes and span > _reach_threshold(q, dropout):
             key_norm = largest_key_norm(k, v) if key_norm is None else key_norm
             reaches = head_reach(q, k, key_norm, bias.slopes, sees_neighbours=padding is None)
             spans = tuple(min(span, round_up(math.ceil(min(reach, span)), ALIGNMENT)) for reach in reaches)
@@ -90,10 +90,11 @@ def attend(
     return out if padding is None else out.masked_fill(padded_queries, 0)
 
 
-def _reach_threshold(q: Tensor) -> int:
+def _reach_threshold(q: Tensor, dropout: float) -> int:
     if q.device.type != "cpu":
         return REACH_ABOVE_CUDA
-    return REACH_ABOVE_CPU_TRAINING if q.requires_grad else REACH_ABOVE_CPU
+    # Dropout masks follow the tiles, which must be the same when a checkpointed layer is run again with gradients.
+    return REACH_ABOVE_CPU_TRAINING if q.requires_grad or dropout else REACH_ABOVE_CPU
 
 
 def _fused_attention(

@@ -10,15 +10,24 @@ from alibi_plugin.attention.bias import DistanceBias, distances
 
 
 def attention_weights(
-    q: Tensor, k: Tensor, bias: DistanceBias | None, window: int | None = None, padding: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    bias: DistanceBias | None,
+    window: int | None = None,
+    padding: Tensor | None = None,
+    prefix: int = 0,
 ) -> Tensor:
-    """(B, H, T, S) in at least float32: softmax(q·kᵀ/√D + bias) over the keys that each query may see."""
+    """(B, H, T, S) in at least float32: softmax(q·kᵀ/√D + bias) over the keys that each query may see.
+
+    Every query also sees the first `prefix` keys, even those that come after it.
+    """
     dtype = torch.promote_types(q.dtype, torch.float32)
     distance = distances(q.size(2), k.size(2), q.device)
     scores = q.to(dtype) @ k.to(dtype).mT / math.sqrt(q.size(-1))
     if bias is not None:
-        scores = scores + bias.table[:, distance.clamp(min=0)]
+        scores = scores + bias.table[:, distance.abs()]
     hidden = (distance < 0) | (distance >= (window or k.size(2)))
+    hidden[:, :prefix] = False
     if padding is not None:
         # A padded query still sees itself, or its softmax would be 0/0.
         hidden = hidden | (padding[:, None, None, :] & (distance != 0))

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 
-SUBCOMMANDS = ("demo", "prepare", "eval", "generate", "compare", "convert")
+SUBCOMMANDS = ("demo", "prepare", "eval", "generate", "compare", "convert", "inspect", "probe")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -2,6 +2,7 @@
 
 import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
 from typing import Any
 
 from alibi_plugin.errors import UserError
@@ -67,3 +68,27 @@ def model_options(args: Namespace) -> dict[str, Any]:
 def add_text_options(parser: ArgumentParser) -> None:
     parser.add_argument("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
     parser.add_argument("--text-column", default="text", metavar="NAME", help="in JSON Lines and Parquet (text)")
+
+
+def add_source(parser: ArgumentParser) -> None:
+    parser.add_argument("data", nargs="?", metavar="DATA", help="a prepared corpus; not needed with --text")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--split", default="valid", help="of DATA (default: valid)")
+    add("--text", type=Path, metavar="F", help="ordinary text instead, in any form that `prepare` reads")
+    add_text_options(parser)
+
+
+def check_source(args: Namespace) -> None:
+    if args.data is None and args.text is None:
+        raise UserError("there is no text to read; give a prepared corpus before --path, or --text FILE")
+
+
+def fill_defaults(args: Namespace, defaults: dict[str, Any]) -> None:
+    vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
+
+
+def refuse_idle_options(args: Namespace, needs: dict[str, tuple[str, bool]]) -> None:
+    """`needs` has, for some options, the flag that each depends on and whether that is in force."""
+    for name, (flag, in_force) in needs.items():
+        if getattr(args, name) is not None and not in_force:
+            raise UserError(f"--{name.replace('_', '-')} does nothing without {flag}; add that, or drop it")

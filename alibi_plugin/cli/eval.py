@@ -11,11 +11,8 @@ from alibi_plugin.files import check_writable
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("data", nargs="?", metavar="DATA", help="a prepared corpus; not needed with --text")
     add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
-    source = parser.add_mutually_exclusive_group().add_argument
-    source("--split", default="valid", help="of DATA (default: valid)")
-    source("--text", type=Path, metavar="F", help="score ordinary text instead, in any form that `prepare` reads")
+    arguments.add_source(parser)
     add("--lengths", type=arguments.numbers, metavar="64,256", help="default: 1 to 16 times the training length")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
@@ -27,7 +24,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--position-plot", type=Path, metavar="F", help="plot loss against position in the longest window")
     add("--token-log-probs", type=Path, metavar="F", help="write each token's log-probability as Parquet")
     add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
-    arguments.add_text_options(parser)
     arguments.add_model_options(parser)
 
 
@@ -44,8 +40,7 @@ def run(args: Namespace) -> None:
 
 
 def _check_paths(args: Namespace) -> None:
-    if args.data is None and args.text is None:
-        raise UserError("nothing to score; give a prepared corpus before --path, or --text FILE")
+    arguments.check_source(args)
     flags = {"--json": args.json, "--plot": args.plot, "--position-plot": args.position_plot}
     outputs = {flag: path for flag, path in (flags | {"--token-log-probs": args.token_log_probs}).items() if path}
     taken = {path.resolve() for path in (*args.path, args.text) if path}

@@ -6,7 +6,7 @@ from typing import Any
 from fairseq import checkpoint_utils
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
-from alibi_plugin.checkpoint_file import check_vocabulary, make_record, read_checkpoint
+from alibi_plugin.checkpoint_file import check_vocabulary, make_record, read_checkpoint, settings
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError
 from alibi_plugin.vocabulary import Vocabulary
@@ -55,7 +55,12 @@ def _compare_dictionaries(
     def compare(task: Any) -> None:
         if vocabulary := vocabulary_of(task):
             for path in filter(Path.is_file, map(Path, filenames)):
-                check_vocabulary(read_checkpoint(path, verify=False), path, vocabulary)
+                state = read_checkpoint(path, verify=False)
+                check_vocabulary(state, path, vocabulary)
+                if (trained_with := bool(settings(state, "task").get("add_bos_token"))) != task.args.add_bos_token:
+                    raise UserError(
+                        f"{path} was trained {'with' if trained_with else 'without'} --add-bos-token; do the same"
+                    )
 
     compare(task)
     try:

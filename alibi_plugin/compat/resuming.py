@@ -22,8 +22,10 @@ _SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_over
 
 @mend(checkpoint_utils, "load_checkpoint", expects="checkpoint_path = cfg.restore_file")
 def _stop_if_nothing_to_resume_or_do(original: Function, cfg: Any, trainer: Any, **kwargs: Any) -> Any:
-    for flag, name in (("--restore-file", cfg.restore_file), ("--continue-once", cfg.continue_once)):
-        path = (name or "").replace(".pt", f"{trainer.checkpoint_suffix or ''}.pt")
+    ending = f"{trainer.checkpoint_suffix or ''}.pt"
+    once = None if Path(cfg.save_dir, f"checkpoint_last{ending}").exists() else cfg.continue_once
+    for flag, name in (("--restore-file", cfg.restore_file), ("--continue-once", once)):
+        path = (name or "").replace(".pt", ending)
         if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
             raise UserError(f"{flag} {path} does not exist; correct it, or drop it to train from scratch")
     loaded = original(cfg, trainer, **kwargs)
@@ -50,7 +52,8 @@ def _check_it_is_the_same_run(
                     "with --finetune-from-model to start from these weights"
                 )
             logger.warning("starting from %s with a changed position method: %s", path, changes)
-            decoder.keeps_own_positions = True  # type: ignore[union-attr]
+            # Another window leaves the method's own weights as useful as they were.
+            decoder.keeps_own_positions = "--position" in changes or "--alibi" in changes  # type: ignore[union-attr]
     return original(self, filename, reset_optimizer, *args, **kwargs)
 
 

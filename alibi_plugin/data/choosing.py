@@ -3,6 +3,7 @@
 import random
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 
 from alibi_plugin.data import hub
 from alibi_plugin.data.options import DEFAULT_SUBWORDS, PrepareOptions
@@ -27,8 +28,8 @@ _MAX_SAMPLE_LINE_CHARS = 4000  # SentencePiece skips longer lines
 
 def choose_tokenizer(options: PrepareOptions, usual: str) -> Tokenizer:
     """Ready for use, except for a SentencePiece model that has yet to be trained."""
-    if inherited := _tokenizer_of_dictionary(options):
-        return inherited
+    if options.srcdict and inherits_tokenizer(options):
+        return _tokenizer_beside(options.srcdict, options)
     if options.tokenizer_model is not None:
         usual = WordPiece.name if options.tokenizer_model.suffix == ".txt" else SentencePiece.name
     elif options.srcdict is not None:
@@ -50,11 +51,13 @@ def trained(tokenizer: Tokenizer, train: list[Span], options: PrepareOptions) ->
     return SentencePiece(train_sentencepiece(_sample(train, options.seed), options.vocab_size or DEFAULT_SUBWORDS))
 
 
-def _tokenizer_of_dictionary(options: PrepareOptions) -> Tokenizer | None:
+def inherits_tokenizer(options: PrepareOptions) -> bool:
     """A dictionary from `prepare` is of use only with the tokenizer that lies beside it."""
     path = options.srcdict
-    if path is None or path.name != DICTIONARY or not path.with_name(TOKENIZER_SETTINGS).is_file():
-        return None
+    return path is not None and path.name == DICTIONARY and path.with_name(TOKENIZER_SETTINGS).is_file()
+
+
+def _tokenizer_beside(path: Path, options: PrepareOptions) -> Tokenizer:
     tokenizer = recorded_tokenizer(Vocabulary.from_folder(path.parent).files, str(path))
     same_model = options.tokenizer_model is None or options.tokenizer_model.read_bytes() == tokenizer.model
     same_language = options.language in (None, tokenizer.language)

@@ -83,15 +83,19 @@ class _Limited(io.RawIOBase):
         return count
 
 
-def files_in(path: Path, include: str | None = None) -> list[SourceFile]:
-    """A file, or all the files in a folder or zip, in order of name. Hidden files are left out."""
+def files_in(path: Path, include: str | None = None, without: Path | None = None) -> list[SourceFile]:
+    """A file, or the files in a folder or zip, by name. Hidden ones and the folder `without` are left out."""
     if not path.exists():
         raise UserError(f"{path} does not exist; check the path")
     if not (path.is_dir() or path.is_file()):
         raise UserError(f"{path} is a pipe or device, and input is read more than once; save it to a file")
-    found = [file for each in _walk(path, set()) for file in _members(each)]
-    if include is not None and found != [SourceFile(path)]:
-        found = [file for file in found if fnmatch.fnmatch(PurePosixPath(file.name).name, include)]
+
+    def wanted(name: str) -> bool:
+        return include is None or name == str(path) or fnmatch.fnmatch(PurePosixPath(name).name, include)
+
+    paths = _walk(path, {without.resolve()} if without else set())
+    opened = (each for each in paths if wanted(str(each)) or each.suffix.lower() == ".zip")
+    found = [file for each in opened for file in _members(each) if wanted(file.name)]
     if not found:
         raise UserError(f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path")
     return found

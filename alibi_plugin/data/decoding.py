@@ -4,7 +4,7 @@ import codecs
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import IO
 
@@ -42,7 +42,7 @@ def decoded(open_bytes: Opener, name: str, encoding: str | None = None) -> Itera
     """The text in pieces of any size, with "\\n" for every kind of line end."""
     codec = _choose_codec(open_bytes, encoding)
     decoder = codecs.getincrementaldecoder(codec)()
-    lines, held, lone_returns, line_feeds = 0, "", 0, False
+    lines, held, lone_returns, line_feeds, all_ascii = 0, "", 0, False, True
     with open_bytes() as stream:
         for block in _blocks(stream):
             before = decoder.getstate()
@@ -50,8 +50,14 @@ def decoded(open_bytes: Opener, name: str, encoding: str | None = None) -> Itera
                 text = held + decoder.decode(block, final=not block)
             except UnicodeError as error:
                 decoder.setstate(before)
-                raise UserError(_why_undecodable(name, lines, held, decoder, block, codec)) from error
-            if lines == 0 and (text.startswith(_NOT_PLAIN_TEXT) or _looks_binary(text[:_HEAD_BYTES])):
+                if lines == 0 and codec == "utf-8" and _looks_binary(block[:_HEAD_BYTES].decode("latin-1")):
+                    raise UserError(_is_binary(name)) from error
+                readable = held + _readable_start(decoder, block)
+                line = lines + len(re.findall("\r\n|\r|\n", readable)) + 1
+                remedy = _remedy(codec, all_ascii and readable.isascii())
+                raise UserError(f"{name}, line {line}, is not valid {codec}; {remedy}") from error
+            all_ascii &= text.isascii()
+            if lines == 0 and _looks_binary(text[:_HEAD_BYTES]):
                 raise UserError(_is_binary(name))
             # A final CR may be half of a CRLF, and a final LF may precede a joined file's byte-order mark.
             keep = 0 if not block else 2 if text.endswith("\r\n") else int(text.endswith(("\r", "\n")))
@@ -118,7 +124,10 @@ def _choose_codec(open_bytes: Opener, encoding: str | None) -> str:
     if max(even, odd) > 0.6 and min(even, odd) < 0.05:  # mostly Latin letters, in UTF-16 without a mark
         return "utf-16-le" if odd > even else "utf-16-be"
     # One --encoding serves a whole folder, and must not garble the files in it that are UTF-8.
-    return "utf-8" if encoding is None or _is_evidently_utf8(open_bytes) else encoding
+    if encoding is None or _is_evidently_utf8(open_bytes):
+        return "utf-8"
+    is_wide = codecs.lookup(encoding).name.startswith(("utf-16", "utf-32"))
+    return "utf-8" if is_wide and head.isascii() and b"\0" not in head and b"\n" in head else encoding
 
 
 def _is_evidently_utf8(open_bytes: Opener) -> bool:
@@ -133,25 +142,24 @@ def _is_evidently_utf8(open_bytes: Opener) -> bool:
 
 
 def _looks_binary(head: str) -> bool:
-    return len(_CONTROL.findall(head)) > max(2, len(head) // 20)
+    return head.startswith(_NOT_PLAIN_TEXT) or len(_CONTROL.findall(head)) > max(2, len(head) // 20)
 
 
 def _is_binary(name: str) -> str:
     return f"{name} is not plain text; convert or unpack it first, or leave it out with --include '*.txt'"
 
 
-def _why_undecodable(
-    name: str, lines: int, held: str, decoder: codecs.IncrementalDecoder, block: bytes, codec: str
-) -> str:
-    head = block[:_HEAD_BYTES].decode("latin-1")
-    if lines == 0 and codec == "utf-8" and (head.startswith(_NOT_PLAIN_TEXT) or _looks_binary(head)):
-        return _is_binary(name)
-    readable = [held]
-    try:
+def _readable_start(decoder: codecs.IncrementalDecoder, block: bytes) -> str:
+    readable = []
+    with suppress(UnicodeError):
         for index in range(len(block)):
             readable.append(decoder.decode(block[index : index + 1]))
-    except UnicodeError:
-        pass
-    line = lines + len(re.findall("\r\n|\r|\n", "".join(readable))) + 1
-    example = "cp1252 for Western Windows text" if codec == "utf-8" else "latin-1 or utf-16"
-    return f"{name}, line {line}, is not valid {codec}; pass the file's encoding, such as --encoding {example}"
+    return "".join(readable)
+
+
+def _remedy(codec: str, ascii_so_far: bool) -> str:
+    if codec != "utf-8":
+        return "mend that line, or pass the file's real --encoding"
+    if not ascii_so_far:  # another encoding would garble the valid UTF-8 before it
+        return "the text before it is, so mend that line"
+    return "pass the file's encoding, such as --encoding cp1252 for Western Windows text"

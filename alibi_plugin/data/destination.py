@@ -11,9 +11,10 @@ from filelock import FileLock, Timeout
 from alibi_plugin.data.corpus import MANIFEST
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import sync
-from alibi_plugin.vocabulary import FILE_NAMES
+from alibi_plugin.vocabulary import DICTIONARY, FILE_NAMES
 
-_CORPUS_FILE = re.compile(r"(train|valid|test)\d*\.(bin|idx)|shard\d+|preprocess\.log|\.DS_Store")
+_SHARD = re.compile(r"shard\d+")
+_CORPUS_FILE = re.compile(r"(train|valid|test)\d*\.(bin|idx)|preprocess\.log|\.DS_Store")
 
 
 @contextmanager
@@ -70,8 +71,10 @@ def _check_replaceable(destination: Path, overwrite: bool) -> None:
     if destination.exists() and not destination.is_dir():
         raise UserError(f"{destination} is a file; give a folder as --destdir")
     contents = sorted(destination.rglob("*"))
+    was_prepared = (destination / DICTIONARY).is_file() and any(path.suffix == ".bin" for path in contents)
     for path in contents:
-        if path.name not in (MANIFEST, *FILE_NAMES) and not _CORPUS_FILE.fullmatch(path.name):
+        pattern = _SHARD if path.is_dir() else _CORPUS_FILE
+        if not (was_prepared and (path.name in (MANIFEST, *FILE_NAMES) or pattern.fullmatch(path.name))):
             raise UserError(f"{path} is not part of a corpus and would be lost; choose a new or empty --destdir")
     if contents and not overwrite:
         raise UserError(f"{destination} already holds a corpus; pass --overwrite to replace it")

@@ -12,7 +12,7 @@ import numpy as np
 
 from alibi_plugin.data import hub
 from alibi_plugin.data.binarizing import Draft, Drafts, write_split
-from alibi_plugin.data.choosing import choose_tokenizer, trained
+from alibi_plugin.data.choosing import choose_tokenizer, inherits_tokenizer, trained
 from alibi_plugin.data.corpus import FORMAT_VERSION, MANIFEST
 from alibi_plugin.data.destination import building
 from alibi_plugin.data.documents import Reader
@@ -33,7 +33,7 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
     """Builds the corpus and returns its manifest."""
     given = _given_dictionary(options)
     with building(options.destdir, options.overwrite) as (folder, scratch):
-        sources = find_sources(options.source, options.valid, options.test, options.include)
+        sources = find_sources(options)
         if "train" not in sources.splits and (given is None or options.shards > 1):
             raise UserError(f"{options.source} has no train split; add one, or pass --srcdict without --shards")
         tokenizer = choose_tokenizer(options, sources.usual_tokenizer)
@@ -43,7 +43,8 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         texts = _read(sources, reader, scratch, options)
         tokenizer = trained(tokenizer, texts.get("train", []), options)
         logger.info("tokenizing with the tokenizer %s", tokenizer.name)
-        tokenizer.unwrap = reader.unwrap if reader.unwrapped_documents else "no"
+        if not inherits_tokenizer(options):
+            tokenizer.unwrap = reader.unwrap if reader.unwrapped_documents else "no"
 
         numbering = Drafts()
         drafts = {
@@ -84,7 +85,7 @@ def _given_dictionary(options: PrepareOptions) -> Vocabulary | None:
 
 def _unwrap(options: PrepareOptions, sources: Sources, tokenizer: Tokenizer) -> str:
     """One tokenized file to a split must give what `fairseq-preprocess` gives, so its lines are left alone."""
-    if options.unwrap != "auto" or tokenizer.unwrap != "no":
+    if options.unwrap != "auto" or inherits_tokenizer(options):
         return tokenizer.unwrap if options.unwrap == "auto" else options.unwrap
     one_file_each = all(len(files) == 1 for files in sources.splits.values())
     return "no" if tokenizer.pretokenized and one_file_each else "auto"

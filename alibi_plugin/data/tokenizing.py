@@ -1,13 +1,9 @@
 """Tokenizes whole chunks in worker processes. Each chunk numbers its own symbols, so workers share nothing."""
 
-import multiprocessing
 import os
-import signal
-import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import count
 
@@ -15,7 +11,7 @@ import numpy as np
 
 from alibi_plugin.data.spool import Span
 from alibi_plugin.data.tokenizers import Tokenizer
-from alibi_plugin.errors import UserError
+from alibi_plugin.workers import worker_pool
 
 CHUNK_BYTES = 2**21
 
@@ -42,19 +38,14 @@ def tokenize_spans(tokenizer: Tokenizer, spans: list[Span], workers: int) -> Ite
     if workers == 1 or sum(span.size for span in spans) <= 2 * CHUNK_BYTES:
         yield from (tokenize(tokenizer, chunk.read()) for chunk in chunks)
         return
-    # Spawned: a forked worker would inherit the destination's lock.
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, _start_worker, (tokenizer,)) as pool:
+    with worker_pool(workers, _start_worker, tokenizer) as pool:
         pending: deque[Future[Tokenized]] = deque()
-        try:
-            for chunk in chunks:
-                pending.append(pool.submit(_tokenize_in_worker, chunk))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            while pending:
+        for chunk in chunks:
+            pending.append(pool.submit(_tokenize_in_worker, chunk))
+            if len(pending) > 2 * workers:
                 yield pending.popleft().result()
-        except BrokenProcessPool:
-            raise UserError("a tokenizing worker died, probably for lack of memory; lower --workers") from None
+        while pending:
+            yield pending.popleft().result()
 
 
 _worker_tokenizer = Tokenizer()
@@ -64,14 +55,6 @@ def _start_worker(tokenizer: Tokenizer) -> None:
     global _worker_tokenizer
     _worker_tokenizer = tokenizer
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent reports it, once
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 def _tokenize_in_worker(chunk: Span) -> Tokenized:

@@ -24,6 +24,12 @@ class Ranks:
             dist.all_reduce(part)
         return part.cpu()
 
+    def least(self, value: int) -> int:
+        agreed = torch.tensor(value, device=self.device)
+        if self.size > 1:
+            dist.all_reduce(agreed, dist.ReduceOp.MIN)
+        return int(agreed)
+
 
 def choose_device(name: str | None) -> torch.device:
     """By default this process's GPU, if there is one."""

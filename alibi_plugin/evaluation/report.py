@@ -55,7 +55,10 @@ def by_checkpoint(results: list[Result]) -> Series:
     series = grouped(results, lambda result: f"{result.position}, trained at {result.train_length}")
     if len(series) == len({result.checkpoint for result in results}):
         return series
-    return grouped(results, lambda result: f"{result.position} ({result.checkpoint[-40:]})")
+    numbers = {name: index for index, name in enumerate(dict.fromkeys(each.checkpoint for each in results), 1)}
+    return grouped(
+        results, lambda result: f"{numbers[result.checkpoint]}. {result.position} ({result.checkpoint[-40:]})"
+    )
 
 
 def plot_perplexity(series: Series, path: Path) -> None:

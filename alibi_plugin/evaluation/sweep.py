@@ -99,7 +99,8 @@ class Sweep:
 
     def _losses(self, row: Result) -> np.ndarray:
         decoder, ids = self.decoder, self.stream.ids
-        batch_tokens = self.protocol.batch_tokens or batch_tokens_for(decoder)
+        # GPUs differ in free memory, and ranks that cut different batches would score some tokens twice.
+        batch_tokens = self.ranks.least(self.protocol.batch_tokens or batch_tokens_for(decoder))
         decoder.embed_positions.interpolate(max(1, row.length / row.train_length) if row.interpolated_slopes else 1)
         try:
             with (

@@ -104,7 +104,7 @@ class Comparison:
         if run.checkpoint.exists() and not (path.exists() and json.loads(path.read_bytes()) == settings):
             raise UserError(f"{run.folder} was trained with other settings or data; choose a new --out")
         if not run.checkpoint.exists():
-            for stale in [*run.folder.glob("*.json"), run.folder / "trained"]:
+            for stale in [*run.folder.glob("scores-*.json"), run.folder / "cost.json", run.folder / "trained"]:
                 stale.unlink(missing_ok=True)
         write_json(path, settings)
 
@@ -171,6 +171,8 @@ def _peak_bytes(training: Command) -> float:
 
 @contextmanager
 def _only_writer(out: Path) -> Iterator[None]:
+    if not any(out.glob("*/settings.json")) and any([*out.glob("results.json"), *out.glob("*.png")]):
+        raise UserError(f"{out} holds other results that could be overwritten; choose a new --out")
     out.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(out / ".lock").acquire(timeout=0)

@@ -1,0 +1,122 @@
+"""What is trained in a wind tunnel: a transformer with any position method, and two controls.
+
+Each maps (B, T) tokens to (B, T, A) logits, causally, and has a `max_tokens` if its length is limited.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from alibi_plugin.attention import DistanceBias, attend
+from alibi_plugin.errors import UserError
+from alibi_plugin.positions import Position, PositionSettings, position_class
+from alibi_plugin.probes.tunnels import Tunnel
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    width: int
+    heads: int
+
+    def __post_init__(self) -> None:
+        if self.width % self.heads:
+            raise UserError(f"--width {self.width} must be a multiple of --heads {self.heads}")
+
+
+class _TaggedEmbedding(nn.Module):
+    """A header's entry means something only by its place, so every learner is told that place.
+
+    Without this, a comparison of position methods would measure how well each can address the header.
+    """
+
+    def __init__(self, tunnel: Tunnel, width: int) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(tunnel.vocabulary, width)
+        self.slots = nn.Parameter(torch.randn(tunnel.header, width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.tokens(tokens) + F.pad(self.slots, (0, 0, 0, tokens.size(1) - len(self.slots)))
+
+
+class _Block(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        width, self.heads = size.width, size.heads
+        self.qkv = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
+        self.out = nn.Linear(width, width)
+        self.feed_forward = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x: Tensor, position: Position, bias: DistanceBias | None) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # (B, H, T, D) each
+        attended = attend(position.rotate(q, 0), position.rotate(k, 0), v, bias)
+        x = x + self.out(attended.transpose(1, 2).flatten(2))
+        return x + self.feed_forward(x)
+
+
+class Transformer(nn.Module):
+    def __init__(self, tunnel: Tunnel, size: Size, tokens: int, position: str) -> None:
+        super().__init__()
+        self.embedding = _TaggedEmbedding(tunnel, size.width)
+        self.blocks = nn.ModuleList(_Block(size) for _ in range(size.layers))
+        self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, tunnel.answers))
+        self.position = position_class(position)(PositionSettings(size.heads, size.width, tokens))
+        self.max_tokens = self.position.max_length
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embedding(tokens)
+        if (embedded := self.position.embed(torch.arange(tokens.size(1))[None])) is not None:
+            x = x + embedded
+        bias = self.position.bias(tokens.size(1), x.device, x.dtype)
+        for block in self.blocks:
+            x = block(x, self.position, bias)
+        return self.head(x)
+
+
+class Lstm(nn.Module):
+    max_tokens = None
+
+    def __init__(self, tunnel: Tunnel, size: Size, tokens: int) -> None:
+        super().__init__()
+        # As wide as gives it about the transformer's 12 × layers × width² weights.
+        hidden = round(size.width * ((0.25 + 3 * size.layers) ** 0.5 - 0.5))
+        self.embedding = _TaggedEmbedding(tunnel, size.width)
+        self.lstm = nn.LSTM(size.width, hidden, batch_first=True)
+        self.head = nn.Linear(hidden, tunnel.answers)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.lstm(self.embedding(tokens))[0])
+
+
+class PrefixMlp(nn.Module):
+    """Its input is the one-hot prefix, padded with zeros, and the latest token and its place once more.
+
+    A linear layer on that is a running sum of one vector for each place and token.
+    """
+
+    def __init__(self, tunnel: Tunnel, size: Size, tokens: int) -> None:
+        super().__init__()
+        hidden, self.max_tokens, self._vocabulary = 2 * size.width, tokens, tunnel.vocabulary
+        self.prefix = nn.Embedding(tokens * tunnel.vocabulary, hidden)
+        nn.init.normal_(self.prefix.weight, std=0.02)
+        self.latest, self.place = nn.Embedding(tunnel.vocabulary, hidden), nn.Parameter(torch.zeros(tokens, hidden))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(hidden), nn.Linear(hidden, hidden), nn.GELU(), nn.Linear(hidden, hidden))
+            for _ in range(size.layers + 1)
+        )
+        self.head = nn.Linear(hidden, tunnel.answers)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        places = torch.arange(tokens.size(1))
+        x = self.prefix(tokens + places * self._vocabulary).cumsum(1) + self.latest(tokens) + self.place[places]
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(x)
+
+
+Learner = Transformer | Lstm | PrefixMlp
+TRAINED_CONTROLS: dict[str, type[Lstm | PrefixMlp]] = {"lstm": Lstm, "mlp": PrefixMlp}
