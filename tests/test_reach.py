@@ -39,7 +39,8 @@ def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is
 
 @pytest.mark.parametrize("time", [2048, 2111])
 @pytest.mark.parametrize("tight", [False, True])
-def test_the_bound_from_the_previous_block_holds_and_is_tighter(time, tight):
+def test_the_bound_from_the_previous_block_holds_and_is_tighter(time, tight, monkeypatch):
+    monkeypatch.setattr("alibi_plugin.attention.reach._MIN_QUERIES_FOR_BLOCKS", 2048)
     q, k, v = (x.detach() for x in random_qkv(1, 1, time, 4))
     if tight:  # every near key is as bad as can be, and every far key as good
         q, k = torch.ones_like(q), torch.ones_like(k)

@@ -1,6 +1,7 @@
 """The public attention functions, and the choice of back end."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,7 @@ def attend(
     padding: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
-    key_norm: Tensor | None = None,
+    key_norm: Callable[[], Tensor] | None = None,
 ) -> Tensor:
     """Causal attention with any bias by distance, or none. Padded keys and values must be finite.
 
@@ -83,8 +84,8 @@ def attend(
         span = min(window or k.size(2), k.size(2))
         spans = (span,) * q.size(1)
         if backend != "sdpa" and bias and bias.slopes and span > _reach_threshold(q, dropout):
-            key_norm = largest_key_norm(k, v) if key_norm is None else key_norm
-            reaches = head_reach(q, k, key_norm, bias.slopes, sees_neighbours=padding is None)
+            norm = key_norm() if key_norm else largest_key_norm(k, v)
+            reaches = head_reach(q, k, norm, bias.slopes, sees_neighbours=padding is None)
             spans = tuple(min(span, round_up(math.ceil(min(reach, span)), ALIGNMENT)) for reach in reaches)
         out = _fused_attention(q, k, v, bias, spans, padding, dropout, backend)
     return out if padding is None else out.masked_fill(padded_queries, 0)

@@ -17,7 +17,7 @@ EPSILON = 2.0**-24
 _EPSILON_FLOAT64 = 2.0**-53
 
 _BLOCK = 64  # n
-_MIN_QUERIES_FOR_BLOCKS = 2048
+_MIN_QUERIES_FOR_BLOCKS = 8192  # below, the second bound costs what it saves
 _PRODUCT_ELEMENTS = 2**17  # a larger temporary costs more in page faults than in arithmetic
 
 

@@ -79,6 +79,8 @@ class _Kernel:
     explicit: bool
 
     def __call__(self, tile: Tile, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if tile.rows == 1 and q.device.type == "cpu":
+            return self._attend(tile, q, k, v, self.bands.upside_down(tile))
         # Either the mask or the queries and the result must be turned over: copy whichever is smaller.
         if q.device.type == "cpu" and tile.keys > 2 * q.size(0) * tile.stack * q.size(3):
             return self._attend(tile, q.flip(-2), k, v, self.bands.upside_down(tile)).flip(-2)
