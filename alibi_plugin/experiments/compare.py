@@ -113,7 +113,7 @@ class Comparison:
 
     def _scorings(self, run: Run) -> dict[str, Command]:
         scorings = {"windows": self._scoring(run, self.lengths)}
-        if self.sliding_tokens and self._is_first_seed(run):
+        if self.sliding_tokens and self._is_first_seed(run) and run.length == self.runs[0].length:
             head = ["--first-tokens", str(self.sliding_tokens)]
             scorings["head_windows"] = self._scoring(run, self.sliding_lengths, *head)
             scorings["head_sliding"] = self._scoring(run, self.sliding_lengths, *head, "--stride", "1")

@@ -63,7 +63,7 @@ def _series(outcomes: list[Outcome], kind: str) -> report.Series:
     series: report.Series = {}
     for outcome in outcomes:
         series.setdefault(_label(outcome, outcomes), []).extend(getattr(outcome, kind))
-    return series
+    return {label: rows for label, rows in series.items() if rows}
 
 
 def _print_perplexities(title: str, outcomes: list[Outcome], kind: str) -> None:
