@@ -1,30 +1,23 @@
-import copy
 import gc
 import os
+from pathlib import Path
 
 # Tests run side by side, and models this small gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
 
 import helpers
 import pytest
+import quick_configs
 import torch
 from hypothesis import settings
-from omegaconf import ValueNode
 
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 gc.freeze()
-
-
-def _copy_value_but_not_its_tree(self, copied, memo):
-    vars(copied).update(vars(self), _metadata=copy.deepcopy(self._metadata, memo))
-    vars(copied)["_parent"] = memo.get(id(self._parent), self._parent)
-
-
-# omegaconf 2.0 copies a whole config with each value in it, which is most of the time of a small run.
-# Commands in other processes use it unchanged.
-ValueNode._deepcopy_impl = _copy_value_but_not_its_tree
+gc.set_threshold(50_000)
+quick_configs.install()
 
 
 @pytest.fixture(scope="session")
