@@ -9,7 +9,7 @@ from alibi_plugin.errors import UserError
 
 _COLUMNS = ("layers", "width", "heads", "batch_size", "steps", "lr", "warmup", "symbols", "states", "train_length")
 _PRESETS = {
-    ("bijection", "small"): (1, 32, 2, 64, 2500, 1e-2, 50, 20, None, 12),
+    ("bijection", "small"): (1, 64, 2, 64, 2500, 1e-2, 50, 20, None, 12),
     ("bijection", "paper"): (6, 192, 6, 128, 100_000, 3e-4, 2000, 20, None, 19),
     ("hmm", "small"): (3, 32, 4, 32, 2500, 3e-3, 50, 3, 3, 10),
     ("hmm", "paper"): (9, 256, 8, 64, 7850, 3e-4, 1000, 5, 5, 20),

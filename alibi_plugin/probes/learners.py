@@ -14,6 +14,10 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.positions import Position, PositionSettings, position_class
 from alibi_plugin.probes.tunnels import Tunnel
 
+# Inputs of size 1 outweigh what a transformer's blocks add, and short runs then stall far from the posterior.
+# The LSTM keeps size 1: it does not normalise its input, and learns no HMM from a small one.
+_TRANSFORMER_INPUT_SIZE = 0.1
+
 
 @dataclass(frozen=True)
 class Size:
@@ -32,13 +36,13 @@ class _TaggedEmbedding(nn.Module):
     Without this, a comparison of position methods would measure how well each can address the header.
     """
 
-    def __init__(self, tunnel: Tunnel, width: int) -> None:
+    def __init__(self, tunnel: Tunnel, width: int, std: float = 1.0) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(tunnel.vocabulary, width)
-        self.slots = nn.Parameter(torch.randn(tunnel.header, width))
+        self.tokens = nn.Parameter(torch.randn(tunnel.vocabulary, width) * std)
+        self.slots = nn.Parameter(torch.randn(tunnel.header, width) * std)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.tokens(tokens) + F.pad(self.slots, (0, 0, 0, tokens.size(1) - len(self.slots)))
+        return F.embedding(tokens, self.tokens) + F.pad(self.slots, (0, 0, 0, tokens.size(1) - len(self.slots)))
 
 
 class _Block(nn.Module):
@@ -61,7 +65,7 @@ class _Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, tunnel: Tunnel, size: Size, tokens: int, position: str) -> None:
         super().__init__()
-        self.embedding = _TaggedEmbedding(tunnel, size.width)
+        self.embedding = _TaggedEmbedding(tunnel, size.width, _TRANSFORMER_INPUT_SIZE)
         self.blocks = nn.ModuleList(_Block(size) for _ in range(size.layers))
         self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, tunnel.answers))
         self.position = position_class(position)(PositionSettings(size.heads, size.width, tokens))
@@ -70,7 +74,7 @@ class Transformer(nn.Module):
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)
         if (embedded := self.position.embed(torch.arange(tokens.size(1))[None])) is not None:
-            x = x + embedded
+            x = x + embedded * _TRANSFORMER_INPUT_SIZE  # or sinusoids would drown the tokens
         bias = self.position.bias(tokens.size(1), x.device, x.dtype)
         for block in self.blocks:
             x = block(x, self.position, bias)
