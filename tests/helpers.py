@@ -91,12 +91,14 @@ def parsed(parser, words):
         return convert_namespace_to_omegaconf(options.parse_args_and_arch(parser()))
 
 
+def run_fairseq_train(words):
+    vars(checkpoint_utils.save_checkpoint).pop("best", None)  # fairseq keeps it from run to run
+    distributed_utils.call_main(parsed(options.get_training_parser, words), train.main)
+
+
 def fairseq_train(data, save_dir, *flags, **arch):
     """Returns the last checkpoint's path."""
-    vars(checkpoint_utils.save_checkpoint).pop("best", None)  # fairseq keeps it from run to run
-    distributed_utils.call_main(
-        parsed(options.get_training_parser, train_words(data, save_dir, *flags, **arch)), train.main
-    )
+    run_fairseq_train(train_words(data, save_dir, *flags, **arch))
     return Path(save_dir) / "checkpoint_last.pt"
 
 

@@ -1,0 +1,135 @@
+"""What the first release offered and computed. test_released.py holds every later one to it.
+
+Run as a script, with that release on the path, this wrote tests/data/format-1/{interface.json,runs}.
+"""
+
+import argparse
+import importlib
+import inspect
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+FORMAT_1 = Path(__file__).parent / "data" / "format-1"
+PACKAGES = ["alibi_plugin", *(f"alibi_plugin.{name}" for name in ("attention", "positions", "models", "compat"))]
+RETURNED = {
+    "alibi_plugin.language_model": ["LanguageModel", "Score"],
+    "alibi_plugin.evaluation.results": ["Result"],
+    "alibi_plugin.generation": ["Decoding"],
+}
+
+HALF_WAY, FINISHED = 12, 16
+SHAPE = (
+    "--user-dir alibi_plugin --task language_modeling --arch transformer_lm_alibi_tiny --decoder-embed-dim 8 "
+    "--decoder-ffn-embed-dim 12 --decoder-attention-heads 2 --tokens-per-sample 16 --max-tokens 128 --optimizer adam "
+    "--adam-eps 1e-3 --lr 0.02 --criterion fused_cross_entropy --num-workers 0 --no-epoch-checkpoints "
+    "--disable-validation --cpu"
+)
+RUNS = {name: f"--position {name}" for name in ("alibi", "sinusoidal", "learned", "rotary", "t5", "kerple", "none")} | {
+    "adaptive": "--adaptive-input --adaptive-input-cutoff 8,16 --adaptive-softmax-cutoff 8,16 --tie-adaptive-weights "
+    "--tie-adaptive-proj --adaptive-input-factor 2 --adaptive-softmax-factor 2 --adaptive-softmax-dropout 0.1",
+    "options": "--alibi-trainable-slopes --attention-window 9 --post-norm --activation-fn gelu --layernorm-embedding "
+    "--decoder-input-dim 6 --decoder-output-dim 6 --share-decoder-input-output-embed --decoder-layerdrop 0.2 "
+    "--activation-dropout 0.1",
+}
+
+
+@torch.no_grad()
+def log_probs(checkpoint):
+    """Every word's, at each position of a text that is longer than the training length where the method allows."""
+    import alibi_plugin
+
+    model = alibi_plugin.load(checkpoint).model
+    tokens = (torch.arange(min(40, model.max_positions()))[None] ** 2 + 3) % 19 + 4
+    return model.get_normalized_probs(model(tokens), log_probs=True)[0]
+
+
+def parameters(function):
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def described(thing):
+    """A function's parameters, or those of each public member that one of our classes defines."""
+    if inspect.isfunction(thing):
+        return {"": parameters(thing)}
+    if not inspect.isclass(thing):
+        return {}
+    ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("alibi_plugin")]
+    names = {name for kind in ours for name in vars(kind) if not name.startswith("_") or name == "__init__"}
+    members = {name: getattr(thing, name) for name in sorted(names)}
+    return {name: parameters(each) if inspect.isroutine(each) else None for name, each in members.items()}
+
+
+def flags(parser, command=""):
+    """For each command, every spelling of each flag with what it takes."""
+    found = {command: {}}
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for name, subparser in action.choices.items():
+                found |= flags(subparser, f"{command} {name}".strip())
+        else:
+            takes = {"nargs": action.nargs, "required": action.required, "choices": list(action.choices or [])}
+            found[command] |= dict.fromkeys(action.option_strings or [action.dest], takes)
+    return found
+
+
+def interface():
+    from alibi_plugin import cli
+    from alibi_plugin.models import ARCHITECTURES, AlibiLanguageModel
+
+    names = {package: importlib.import_module(package).__all__ for package in PACKAGES} | RETURNED
+    AlibiLanguageModel.add_args(model_flags := argparse.ArgumentParser())
+    return {
+        "names": {
+            module: {name: described(getattr(importlib.import_module(module), name)) for name in offered}
+            for module, offered in names.items()
+        },
+        "flags": flags(cli._parser()) | flags(model_flags, "fairseq-train"),
+        "architectures": ARCHITECTURES,
+    }
+
+
+def modules():
+    """Each module's own public functions and classes."""
+    import alibi_plugin
+
+    root, found = Path(alibi_plugin.__file__).parent, {}
+    for path in sorted(root.rglob("[a-z]*.py")):
+        name = ".".join(path.relative_to(root.parent).with_suffix("").parts)
+        members = vars(importlib.import_module(name))
+        found[name] = [key for key, each in members.items() if key[0] != "_" and getattr(each, "__module__", 0) == name]
+    return found
+
+
+def _record():
+    import helpers
+
+    (FORMAT_1 / "interface.json").write_text(json.dumps(interface() | {"modules": modules()}) + "\n")
+    folder, expected = FORMAT_1 / "runs", {}
+    folder.mkdir()
+
+    def run(words):
+        subprocess.run([sys.executable, "-m", *words.split()], cwd=folder, check=True, capture_output=True)
+
+    (folder / "text").write_text(helpers.chain_text(60, words=20))
+    run("alibi_plugin prepare text --valid text --tokenizer none --destdir corpus")
+    for name, own_flags in RUNS.items():
+        last = folder / "run" / "checkpoint_last.pt"
+        for updates in (HALF_WAY, FINISHED):
+            run(f"fairseq_cli.train corpus --save-dir run {SHAPE} {own_flags} --max-update {updates}")
+            expected[name, updates] = log_probs(last)
+            if updates == HALF_WAY:
+                (folder / f"{name}.pt").write_bytes(last.read_bytes())
+        subprocess.run(["rm", "-r", last.parent], check=True)
+    (folder / "text").unlink()
+    torch.save(expected, folder / "log-probs.pt")
+
+
+if __name__ == "__main__":
+    _record()
