@@ -17,6 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/*.sh examples/*.sh examples/*.sbatch
 
 benchmark: .venv/installed

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from common import machine, peak_flops, race, seconds, verdict
 
 from alibi_plugin.attention import alibi_attention, alibi_slopes, tiled
-from alibi_plugin.tables import print_table
+from alibi_plugin.output.tables import print_table
 
 HEADS, HEAD_SIZE = 8, 64
 FORWARD = {512: 1.0, 4096: 1.6, 16_384: 3.0, 65_536: 10.0}

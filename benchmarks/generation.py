@@ -9,7 +9,7 @@ from fairseq.data import Dictionary
 from fairseq.models.transformer_lm import TransformerLanguageModel
 
 from alibi_plugin.models import AlibiConfig, AlibiLanguageModel
-from alibi_plugin.tables import print_table
+from alibi_plugin.output.tables import print_table
 
 WORDS, HEADS, WIDTH, STEPS = 33_280, 8, 256, 40
 CONTEXTS = (512, 4096, 16_384, 65_536)

@@ -1,5 +1,6 @@
 """Small corpora, small models, and the real commands, run in this process or in another."""
 
+import io
 import json
 import random
 import subprocess
@@ -7,19 +8,27 @@ import sys
 import sysconfig
 from argparse import Namespace
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
+import pyarrow
 import pytest
 import torch
 from fairseq import checkpoint_utils, options
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.distributed import utils as distributed_utils
-from fairseq_cli import eval_lm, train
+from fairseq.models.transformer_lm import TransformerLanguageModel
+from fairseq_cli import eval_lm, preprocess, train
+from pyarrow import parquet
 
 from alibi_plugin import cli
-from alibi_plugin.checkpoint_file import read_checkpoint
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.data.corpus import read_split
+from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.models import AlibiConfig, AlibiLanguageModel
+from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.vocabulary import Vocabulary
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sysconfig.get_path("scripts"))
@@ -29,11 +38,20 @@ needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the referen
 METHODS = ["alibi", "sinusoidal", "learned", "rotary", "t5", "kerple", "none"]
 RELATIVE_METHODS = ["alibi", "rotary", "t5", "kerple", "none"]
 TRAIN_LENGTH = 16
+BEATS_GUESSING = 60  # a perplexity on `chain_text`, where knowing only how common each word is gives about 68
 SMALL = "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 48 --decoder-attention-heads 4"
 ADAPTIVE = (
     "--adaptive-input --adaptive-input-cutoff 16,40 --adaptive-softmax-cutoff 16,40 --adaptive-input-factor 2 "
     "--adaptive-softmax-factor 2 --tie-adaptive-weights --tie-adaptive-proj --criterion fused_cross_entropy"
 )
+STOCK_WIDTHS = "--decoder-input-dim 32 --decoder-output-dim 32"
+BINARIES = ["dict.txt", *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx"))]
+WRAPPED = (
+    "It was late in the autumn when the two travellers came down from the\n"
+    "hills and saw the lights of the town spread out below them, and for a\n"
+    "while neither of them spoke, since each was thinking of the long road\n"
+    "behind.\n\n"
+) * 5
 
 
 def chain_text(lines, seed=0, words=70):
@@ -148,3 +166,59 @@ def weights(checkpoint):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def altered(checkpoint, path, change):
+    state = torch.load(checkpoint)
+    change(state)
+    torch.save(state, path)
+    return path
+
+
+def stock_twin(model, **more):
+    config = model.decoder.config
+    flags = (
+        vars(AlibiConfig(tpu=False))
+        | config.spelt_out()
+        | {
+            "decoder_normalize_before": not config.post_norm,
+            "decoder_learned_pos": config.position == "learned",
+            "no_token_positional_embeddings": config.position == "none",
+        }
+    )
+    task = SimpleNamespace(source_dictionary=dictionary(), target_dictionary=dictionary())
+    stock = TransformerLanguageModel.build_model(Namespace(**flags | more), task)
+    stock.load_state_dict(model.state_dict(), strict=True)
+    return stock.eval()
+
+
+def stock_preprocess(*flags):
+    preprocess.main(options.get_preprocessing_parser().parse_args(words_of("--only-source", *flags)))
+
+
+def assert_same_files(first, second, names=BINARIES):
+    assert [name for name in names if (first / name).read_bytes() != (second / name).read_bytes()] == []
+
+
+def text_of(folder, split):
+    return TextCodec(Vocabulary.from_folder(folder)).decode(read_split(folder, split).ids.tolist())
+
+
+def wordpiece_vocabulary(path):
+    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
+    path.write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "the", "cafe", *",.'[]", *letters, *(f"##{each}" for each in letters)])
+    )
+    return path
+
+
+def as_parquet(**columns):
+    parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
+    return buffer.getvalue()
+
+
+class Unjoined(Ranks):
+    """One rank's share, in this process."""
+
+    def total(self, part):
+        return part

@@ -3,6 +3,9 @@
 import math
 
 import torch
+from torch.testing import assert_close
+
+from alibi_plugin.attention import alibi_attention
 
 
 def paper_slopes(heads):
@@ -45,3 +48,41 @@ def naive_losses(model, ids, length, stride):
 
 def perplexity(losses):
     return math.exp(losses.mean())
+
+
+def random_qkv(batch, heads, time, size, seed=0, queries=None):
+    q, k, v = torch.randn(3, batch, heads, time, size, generator=torch.Generator().manual_seed(seed))
+    return [x.clone().requires_grad_() for x in (q[:, :, time - (queries or time) :], k, v)]
+
+
+def assert_matches_formula(inputs, backend="auto", slopes=None, window=None, padding=None, tolerance=2e-5):
+    actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
+    expected = formula(*inputs, slopes, window, padding)
+    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+    upstream = torch.randn(actual.shape, generator=torch.Generator().manual_seed(1))
+    leaves = [*inputs, *([slopes] if getattr(slopes, "requires_grad", False) else [])]
+    pairs = zip(*(torch.autograd.grad(out, leaves, upstream.to(out)) for out in (actual, expected)), strict=True)
+    for got, wanted in pairs:
+        assert_close(got, wanted, atol=tolerance * max(1, wanted.abs().max().item()), rtol=0)
+    with torch.no_grad():  # which cuts other tiles
+        actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
+    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
+
+
+@torch.no_grad()
+def next_log_probs(model, ids):
+    log_probs = model.get_normalized_probs(model(torch.tensor([[2, *ids]])), log_probs=True)[0, -1]
+    log_probs[:2] = -torch.inf  # <s> and <pad>
+    return log_probs
+
+
+def naive_beam(model, prompt, steps, size):
+    beams = [(0.0, [])]
+    for _ in range(steps):
+        grown = [
+            (score + value, [*ids, token])
+            for score, ids in beams
+            for token, value in enumerate(next_log_probs(model, prompt + ids).tolist())
+        ]
+        beams = sorted(grown, reverse=True)[:size]
+    return beams[0][1]

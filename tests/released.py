@@ -63,7 +63,9 @@ def described(thing):
     ours = [kind for kind in thing.__mro__ if kind.__module__.startswith("alibi_plugin")]
     names = {name for kind in ours for name in vars(kind) if not name.startswith("_") or name == "__init__"}
     members = {name: getattr(thing, name) for name in sorted(names)}
-    return {name: parameters(each) if inspect.isroutine(each) else None for name, each in members.items()}
+    return {
+        name: parameters(each) if inspect.isroutine(each) and callable(each) else None for name, each in members.items()
+    }
 
 
 def flags(parser, command=""):

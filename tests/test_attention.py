@@ -1,39 +1,31 @@
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import formula, paper_slopes
+from oracles import assert_matches_formula, formula, paper_slopes, random_qkv
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
-from alibi_plugin.attention import alibi_attention, alibi_bias, alibi_slopes, memo, tiled
+from alibi_plugin.attention import (
+    Backend,
+    DecayBias,
+    DistanceBias,
+    alibi_attention,
+    alibi_bias,
+    alibi_slopes,
+    attend,
+    backends,
+    memo,
+    register_backend,
+)
+from alibi_plugin.attention.backends.reference import reference_attention
+from alibi_plugin.attention.backends.sdpa import tiled
+from alibi_plugin.attention.backends.sdpa.plan import Tuning, plan
 from alibi_plugin.attention.dropout import drop
-from alibi_plugin.attention.tiles import Tuning, plan
 
 CPU_BACKENDS = ["auto", "sdpa", "reference"]
-
-
-def random_qkv(batch, heads, time, size, seed=0, queries=None):
-    q, k, v = torch.randn(3, batch, heads, time, size, generator=torch.Generator().manual_seed(seed))
-    return [x.clone().requires_grad_() for x in (q[:, :, time - (queries or time) :], k, v)]
-
-
-def assert_matches_formula(inputs, backend="auto", slopes=None, window=None, padding=None, tolerance=2e-5):
-    actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
-    expected = formula(*inputs, slopes, window, padding)
-    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
-    upstream = torch.randn(actual.shape, generator=torch.Generator().manual_seed(1))
-    leaves = [*inputs, *([slopes] if getattr(slopes, "requires_grad", False) else [])]
-    pairs = zip(*(torch.autograd.grad(out, leaves, upstream.to(out)) for out in (actual, expected)), strict=True)
-    for got, wanted in pairs:
-        assert_close(got, wanted, atol=tolerance * max(1, wanted.abs().max().item()), rtol=0)
-    with torch.no_grad():  # which cuts other tiles
-        actual = alibi_attention(*inputs, slopes, window=window, key_padding_mask=padding, backend=backend)
-    assert_close(actual.double(), expected, atol=tolerance, rtol=tolerance)
 
 
 def test_slopes_are_the_papers():
@@ -205,6 +197,53 @@ def test_bad_arguments_are_named(options, message):
         alibi_attention(*random_qkv(1, 2, 5, 4), **options)
 
 
-def test_attention_and_positions_import_without_fairseq():
-    code = "import sys, alibi_plugin.attention, alibi_plugin.positions; assert 'fairseq' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code], check=True)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+@pytest.mark.parametrize(("time", "queries"), [(50, None), (900, None), (900, 3)])
+def test_grouped_key_heads_equal_repeated_ones(backend, time, queries):
+    q, k, v = random_qkv(2, 6, time, 8, queries=queries)
+    padding = torch.arange(time) < torch.tensor([[0], [20]])
+    out = alibi_attention(
+        q, k[:, :2], v[:, :2], [0.9, 0.8, 0.7, 0.6, 0.5, 0.4], key_padding_mask=padding, backend=backend
+    )
+    repeated = [x[:, [0, 0, 0, 1, 1, 1]] for x in (k, v)]
+    expected = formula(q, *repeated, [0.9, 0.8, 0.7, 0.6, 0.5, 0.4], padding=padding)
+    assert_close(out.double(), expected, atol=2e-5, rtol=0)
+    assert_close(*(torch.autograd.grad(each.square().sum(), (q, k, v)) for each in (out, expected)), atol=2e-4, rtol=0)
+
+
+@settings(max_examples=40)
+@given(st.data())
+def test_decays_tables_and_multipliers_match_their_formula(data):
+    batch, heads, time = (data.draw(st.integers(1, most)) for most in (2, 3, 700))
+    q, k, v = random_qkv(batch, heads, time, 4, queries=data.draw(st.none() | st.integers(1, time)))
+    noise = torch.rand(3, batch, heads, time, generator=torch.Generator().manual_seed(3))
+    shift = data.draw(st.sampled_from([0, 0.2, 2]))  # above 0, levels rise and multipliers are negative at times
+    multiplier = (2 * noise[0, :, :, -q.size(2) :] + 0.1 - shift).requires_grad_() if data.draw(st.booleans()) else None
+    distance = torch.arange(time - q.size(2), time)[:, None] - torch.arange(time)
+    if data.draw(st.booleans()):
+        learned = (1e6 + (shift / 4 - noise[1]).double().cumsum(2)).requires_grad_()
+        bias, added = DecayBias(learned, multiplier), learned[:, :, -q.size(2) :, None] - learned[:, :, None]
+    else:
+        learned = (4 * noise[2, 0]).requires_grad_()
+        bias, added = DistanceBias(learned, multiplier=multiplier), learned[:, distance.abs()]
+    window = data.draw(st.none() | st.integers(1, time))
+    scores = (q.double() @ k.double().mT / 2 + added) * (1 if multiplier is None else multiplier[..., None])
+    expected = scores.masked_fill((distance < 0) | (distance >= (window or time)), -math.inf).softmax(-1) @ v.double()
+    actual = attend(q, k, v, bias, window=window, backend=data.draw(st.sampled_from(CPU_BACKENDS)))
+    assert_close(actual.double(), expected, atol=1e-4, rtol=0)
+    leaves = [q, k, v, learned, *([] if multiplier is None else [multiplier])]
+    for got, wanted in zip(
+        *(torch.autograd.grad(out.square().sum(), leaves) for out in (actual, expected)), strict=True
+    ):
+        assert_close(got, wanted, atol=1e-4 * max(1, wanted.abs().max().item()), rtol=0)
+
+
+def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch):
+    monkeypatch.setattr(backends, "_registry", dict(backends._registry))
+    lengths, inputs = [], random_qkv(1, 2, 9, 4)
+    run = lambda call: lengths.append(call.q.size(2)) or reference_attention(call)  # noqa: E731
+    register_backend("mine", Backend(run, pays=lambda call: True))
+    assert_close(alibi_attention(*inputs), alibi_attention(*inputs, backend="mine"))
+    assert lengths == [389, 9, 9]
+    with pytest.raises(UserError, match="already exists"):
+        register_backend("sdpa", Backend(run))

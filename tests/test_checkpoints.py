@@ -11,7 +11,9 @@ from fairseq.logging.meters import AverageMeter
 from helpers import (
     ROOT,
     SHARED,
+    STOCK_WIDTHS,
     alibi_lm,
+    altered,
     evaluate,
     fairseq_eval_lm,
     fairseq_train,
@@ -23,25 +25,17 @@ from helpers import (
 from omegaconf import OmegaConf
 
 import alibi_plugin
-from alibi_plugin import UserError, checkpoint_file
+from alibi_plugin import UserError
 from alibi_plugin.data.corpus import read_manifest
 from alibi_plugin.evaluation.results import read_results
 
 AUTHORS = SHARED / "authors-fork"
 FORMAT_1 = ROOT / "tests" / "data" / "format-1"
-STOCK_WIDTHS = "--decoder-input-dim 32 --decoder-output-dim 32"
 
 
 class Unlisted:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)
-
-
-def altered(checkpoint, path, change):
-    state = torch.load(checkpoint)
-    change(state)
-    torch.save(state, path)
-    return path
 
 
 @needs_shared
@@ -193,7 +187,7 @@ def test_unusable_checkpoints_get_one_line(texts, trained, tmp_path, capsys, cha
 def test_files_of_format_1_still_open_and_give_their_results(tmp_path):
     """These were written once, and are never written again."""
     recorded = read_results(FORMAT_1 / "results.json")
-    assert checkpoint_file._record(torch.load(FORMAT_1 / "checkpoint.pt"))["format_version"] == 1
+    assert torch.load(FORMAT_1 / "checkpoint.pt")["task_state"]["alibi_plugin"]["format_version"] == 1
     assert read_manifest(FORMAT_1 / "corpus")["format_version"] == 1
     model = alibi_plugin.load(FORMAT_1 / "checkpoint.pt")
     for source in ({"data": FORMAT_1 / "corpus"}, {"text": FORMAT_1 / "valid.txt"}):

@@ -4,7 +4,6 @@ import math
 import shutil
 from pathlib import Path
 
-import fairseq
 import numpy as np
 import pytest
 import torch
@@ -13,11 +12,12 @@ from fairseq import options
 from fairseq.data import TokenBlockDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.sequence_scorer import SequenceScorer
-from fairseq.trainer import Trainer
 from fairseq_cli import generate
 from helpers import (
     ADAPTIVE,
+    STOCK_WIDTHS,
     alibi_lm,
+    altered,
     assert_same_weights,
     chain_text,
     evaluate,
@@ -26,15 +26,16 @@ from helpers import (
     parsed,
     refusal,
     small_model,
+    stock_preprocess,
+    stock_twin,
     weights,
     words_of,
 )
-from test_checkpoints import STOCK_WIDTHS, altered
-from test_model import stock_twin
-from test_prepare import stock_preprocess
+from oracles import naive_losses, perplexity
 
+import alibi_plugin
 from alibi_plugin import UserError
-from alibi_plugin.compat import patching, training
+from alibi_plugin.compat import training
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.models.decoder import AlibiDecoder
 
@@ -58,18 +59,22 @@ def scored_batches(monkeypatch):
     return batches
 
 
-def test_a_mend_fails_loudly_on_other_code(monkeypatch):
-    with pytest.raises(ImportError, match=r"mends Trainer.zero_grad.*install fairseq==0.12.2"):
-        patching.mend(Trainer, "zero_grad", expects="something else")(print)
-    monkeypatch.setattr(fairseq, "__version__", "0.12.3")
-    with pytest.raises(ImportError, match=r"fairseq 0.12.3 differs"):
-        patching.substitute(options, "torch", torch, expects="import torch")
-
-
-@pytest.mark.parametrize("flags", ["", "--sample-break-mode eos", "--tokens-per-sample 50000", "--max-tokens 10"])
-def test_eval_lm_scores_every_token_at_any_length(corpus, trained, scored_batches, flags):
-    assert 1 < fairseq_eval_lm(corpus, trained("--position sinusoidal --max-target-positions 16"), flags) < 500
-    assert sum(count for _, count in scored_batches) == len(read_split(corpus, "valid").ids)
+@pytest.mark.parametrize(
+    ("flags", "length"),
+    [
+        ("", 1024),
+        ("--sample-break-mode eos", None),
+        ("--tokens-per-sample 50000", 50_000),
+        ("--tokens-per-sample 32 --max-tokens 10", 32),
+    ],
+)
+def test_eval_lm_scores_every_token_at_any_length(corpus, trained, scored_batches, flags, length):
+    checkpoint, ids = trained("--position sinusoidal --max-target-positions 16"), read_split(corpus, "valid").ids
+    model = alibi_plugin.load(checkpoint).model
+    texts = [ids] if length else np.split(ids, np.flatnonzero(ids == 2)[:-1] + 1)
+    naive = torch.cat([naive_losses(model, text, length or 99, length or 99) for text in texts])
+    assert fairseq_eval_lm(corpus, checkpoint, flags) == pytest.approx(perplexity(naive), rel=1e-5)
+    assert sum(count for _, count in scored_batches) == len(ids)
 
 
 def test_the_context_is_right_with_several_workers_and_counts_towards_the_batch(
@@ -308,5 +313,5 @@ def test_fully_sharded_would_wrap_the_same_layers_as_in_stock_fairseq(flags):
     wrapped = []
     with enable_wrap(wrapper_cls=lambda module: wrapped.append(module) or module):
         model = small_model(position="sinusoidal", **flags)
-        layers = [*model.decoder.layers, *stock_twin(model).decoder.layers]
+        layers = [*model.decoder.layers, *stock_twin(model, **flags).decoder.layers]
     assert wrapped == (layers if flags else [])

@@ -11,37 +11,25 @@ import zipfile
 from contextlib import nullcontext
 from unittest import mock
 
-import pyarrow
 import pytest
+from helpers import WRAPPED, as_parquet
 from hypothesis import given
 from hypothesis import strategies as st
-from pyarrow import parquet
 
 from alibi_plugin import UserError
-from alibi_plugin.data import decoding
-from alibi_plugin.data.containers import files_in
-from alibi_plugin.data.documents import Reader
-from alibi_plugin.data.unwrapping import is_hard_wrapped, unwrapped
+from alibi_plugin.text import encoding as decoding
+from alibi_plugin.text.containers import files_in
+from alibi_plugin.text.documents import Reader
+from alibi_plugin.text.unwrapping import is_hard_wrapped, unwrapped
 
 TEXT = "Le café était fermé .\n\nZoë said “ wait ” – twice\n"
 LINES = TEXT.splitlines(keepends=True)
-WRAPPED = (
-    "It was late in the autumn when the two travellers came down from the\n"
-    "hills and saw the lights of the town spread out below them, and for a\n"
-    "while neither of them spoke, since each was thinking of the long road\n"
-    "behind.\n\n"
-) * 5
 
 
 def zipped(members):
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
-    return buffer.getvalue()
-
-
-def as_parquet(**columns):
-    parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
     return buffer.getvalue()
 
 

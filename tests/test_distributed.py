@@ -1,8 +1,10 @@
 """Real processes, over gloo on loopback."""
 
 import json
+import math
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -13,7 +15,7 @@ from contextlib import suppress
 import pytest
 from helpers import BIN, ROOT, assert_same_weights, evaluate, fairseq_train, run, train_words, words_of
 
-from alibi_plugin.checkpoint_file import read_checkpoint
+from alibi_plugin.checkpoints.reading import read_checkpoint
 
 KILLS = int(os.environ.get("ALIBI_TEST_KILLS", 4))
 EXACT = "--dropout 0 --optimizer sgd --momentum 0.9 --lr 0.1 --share-decoder-input-output-embed --max-update 6"
@@ -192,17 +194,19 @@ def test_the_slurm_recipe_trains_on_two_nodes_and_its_checkpoint_scores_in_one_p
         "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 --warmup-updates 1 --max-update 3 --bf16"
     )
     recipe = words_of(
-        corpus, tmp_path / "run", "--length 16 --tokens-per-update 256 --max-tokens 64 --", small, "--num-workers 0"
+        corpus,
+        tmp_path / "run",
+        "--length 16 --tokens-per-update 256 --max-tokens 64 --",
+        small,
+        "--num-workers 0 --log-format json",
     )
     assert start([ROOT / "examples/large.sbatch", *recipe], tmp_path / "log", **job).wait(300) == 0, (
         tmp_path / "log"
     ).read_text()[-3000:]
     assert "256 = 16 long × 4 a batch × 2 batches × 2 GPUs" in (tmp_path / "log").read_text()
-    assert (
-        1
-        < evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 64")[0]["perplexity"]
-        < 1000
-    )
+    (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 16 --dtype bfloat16")
+    validated = float(re.findall(r'"valid_loss": "([\d.]+)"', (tmp_path / "log").read_text())[-1])
+    assert math.log2(row["perplexity"]) == pytest.approx(validated, abs=0.02)
 
 
 def test_the_slurm_recipe_requeues_before_its_time_limit(tmp_path):

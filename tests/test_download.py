@@ -9,10 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from helpers import alibi_lm, chain_text, refusal
+from helpers import alibi_lm, as_parquet, assert_same_files, chain_text, refusal, text_of, wordpiece_vocabulary
 from huggingface_hub import constants
-from test_decoding import as_parquet
-from test_prepare import assert_same_files, text_of, wordpiece_vocabulary
 
 from alibi_plugin.data import hub
 from alibi_plugin.data.corpus import read_manifest

@@ -4,13 +4,27 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import ADAPTIVE, RELATIVE_METHODS, alibi_lm, evaluate, fairseq_eval_lm, random_tokens, refusal, small_model
+from helpers import (
+    ADAPTIVE,
+    RELATIVE_METHODS,
+    Unjoined,
+    alibi_lm,
+    chain_text,
+    evaluate,
+    fairseq_eval_lm,
+    fairseq_train,
+    random_tokens,
+    refusal,
+    small_model,
+    words_of,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import naive_losses, perplexity
 from pyarrow import parquet
 
 import alibi_plugin
+from alibi_plugin import cli
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.evaluation import sweep
 from alibi_plugin.evaluation.ranks import Ranks
@@ -21,11 +35,6 @@ from alibi_plugin.evaluation.statistics import exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
 
 ALONE = Ranks(torch.device("cpu"))
-
-
-class Unjoined(Ranks):
-    def total(self, part):
-        return part
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(1, 200), st.data())
@@ -105,8 +114,8 @@ def test_loss_by_position_groups_the_token_losses(corpus, trained):
 
 def test_the_interval_covers_the_truth_for_correlated_losses():
     random = np.random.default_rng(0)
-    intervals = [exp_mean_interval(3 + random.normal(size=400).repeat(25)) for _ in range(40)]
-    assert 34 <= sum(low < math.exp(3) < high for low, high in intervals) <= 40
+    intervals = [exp_mean_interval(3 + random.normal(size=400).repeat(25)) for _ in range(120)]
+    assert 105 <= sum(low < math.exp(3) < high for low, high in intervals) <= 118
     assert np.mean([math.log(high / low) for low, high in intervals]) == pytest.approx(2 * 1.96 / 20, rel=0.15)
 
 
@@ -116,6 +125,19 @@ def test_text_equals_the_binarized_split(corpus, texts, trained, tmp_path):
     assert (text["tokens"], text["nll"]) == (binarized["tokens"], binarized["nll"])
     score = alibi_plugin.load(trained()).score((texts / "test.txt").read_text(), length=40)
     assert (len(score.tokens), score.nll) == (binarized["tokens"], binarized["nll"])
+
+
+def test_alibi_stays_level_beyond_its_training_length_and_sinusoidal_rises(texts, tmp_path):
+    """The README's claim, measured as the demo measures it."""
+    (tmp_path / "text").write_text(chain_text(5000, seed=9))
+    data, flags = tmp_path / "data", "--dropout 0 --max-tokens 1024 --max-update 200 --disable-validation --position"
+    alibi_lm("prepare", tmp_path / "text", "--valid", texts / "valid.txt", "--tokenizer none --destdir", data)
+    checkpoints = [fairseq_train(data, tmp_path / name, flags, name) for name in ("alibi", "sinusoidal")]
+    rows = evaluate(tmp_path, data, "--path", *checkpoints, "--lengths 16,128")
+    alibi, alibi_at_8l, sinusoidal, sinusoidal_at_8l = (row["perplexity"] for row in rows)
+    assert max(alibi, sinusoidal) < 30  # guessing scores 70
+    assert alibi_at_8l < 1.03 * alibi
+    assert sinusoidal_at_8l > 1.3 * sinusoidal
 
 
 def test_a_stream_is_labelled_as_one(corpus, trained, tmp_path, capsys):
@@ -144,8 +166,7 @@ def test_an_interrupted_sweep_keeps_its_finished_rows(corpus, trained, tmp_path,
     monkeypatch.setattr(sweep, "window_losses", stop_at_64)
     checkpoint = trained()
     capsys.readouterr()
-    with pytest.raises(AssertionError):
-        evaluate(tmp_path, corpus, "--path", checkpoint)
+    assert cli.main(words_of("eval", corpus, "--path", checkpoint, "--json", tmp_path / "scores.json")) == 130
     saved = json.loads((tmp_path / "scores.json").read_text())
     assert ([row["length"] for row in saved["results"]], saved["complete"]) == ([16, 32], False)
     assert capsys.readouterr().out.count("alibi ") == 2

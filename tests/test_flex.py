@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from oracles import formula
-from test_attention import assert_matches_formula, random_qkv
+from oracles import assert_matches_formula, formula, random_qkv
 from torch.nn.attention import flex_attention as torch_flex
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
-from alibi_plugin.attention import alibi_attention, backends, flex, tiled, trial
+from alibi_plugin.attention import alibi_attention, backends
+from alibi_plugin.attention.backends import flex, trial
+from alibi_plugin.attention.backends.sdpa import tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -21,7 +22,7 @@ def uncompiled(monkeypatch):
 
 @pytest.fixture
 def flex_in_auto(monkeypatch):
-    monkeypatch.setattr(backends, "_flex_pays", lambda q: True)
+    monkeypatch.setitem(backends._registry, "flex", backends._registry["flex"]._replace(pays=lambda call: True))
     monkeypatch.setattr(trial, "_verdicts", {})
 
 

@@ -4,35 +4,16 @@ import re
 from collections import Counter
 
 import pytest
-import torch
 from fairseq.models.transformer_lm import TransformerLanguageModel
 from helpers import ADAPTIVE, METHODS, alibi_lm, chain_text, random_tokens, refusal, run, small_model
+from oracles import naive_beam, next_log_probs
 
 import alibi_plugin
 from alibi_plugin import UserError
-from alibi_plugin.generation import Decoding, generate
+from alibi_plugin.network import Decoding, generate
 
 EOS, FIRST_ALLOWED = 2, 2
 LONG_PROMPT = " ".join(chain_text(20).split()[:64])  # four times the training length
-
-
-@torch.no_grad()
-def next_log_probs(model, ids):
-    log_probs = model.get_normalized_probs(model(torch.tensor([[EOS, *ids]])), log_probs=True)[0, -1]
-    log_probs[:FIRST_ALLOWED] = -torch.inf
-    return log_probs
-
-
-def naive_beam(model, prompt, steps, size):
-    beams = [(0.0, [])]
-    for _ in range(steps):
-        grown = [
-            (score + value, [*ids, token])
-            for score, ids in beams
-            for token, value in enumerate(next_log_probs(model, prompt + ids).tolist())
-        ]
-        beams = sorted(grown, reverse=True)[:size]
-    return beams[0][1]
 
 
 @pytest.mark.parametrize("position", METHODS)

@@ -5,12 +5,11 @@ import warnings
 import pytest
 import torch
 from helpers import METHODS, evaluate, random_tokens, run, small_model, train_words
-from oracles import formula
-from test_attention import assert_matches_formula, random_qkv
+from oracles import assert_matches_formula, formula, random_qkv
 from torch.testing import assert_close
 
 from alibi_plugin.attention import alibi_attention
-from alibi_plugin.generation import Decoding, generate
+from alibi_plugin.network import Decoding, generate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -26,7 +25,7 @@ def on_gpu(inputs, dtype):
 def fresh_compiler_and_no_fallback():
     torch.compiler.reset()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "FlexAttention failed")
+        warnings.filterwarnings("error", "the flex attention back end failed")
         yield
 
 
@@ -92,7 +91,7 @@ def test_training_and_scoring(corpus, tmp_path, flags):
     printed = run(
         "torchrun", "--standalone --nproc-per-node", min(2, torch.cuda.device_count()), "-m fairseq_cli.train", *words
     )
-    assert "FlexAttention failed" not in printed
+    assert "the flex attention back end failed" not in printed
     scoring = (corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 512")
     (cpu,), (gpu,) = (evaluate(tmp_path, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
     assert cpu["perplexity"] < 75

@@ -1,17 +1,24 @@
-from argparse import Namespace
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import options, tasks
-from fairseq.models.transformer_lm import TransformerLanguageModel
-from helpers import ADAPTIVE, METHODS, dictionary, fairseq_train, parsed, random_tokens, small_model, weights
+from helpers import (
+    ADAPTIVE,
+    METHODS,
+    dictionary,
+    fairseq_train,
+    parsed,
+    random_tokens,
+    small_model,
+    stock_twin,
+    weights,
+)
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
-from alibi_plugin.models import DecodingState, softmax
-from alibi_plugin.models.output import token_nll
+from alibi_plugin.models import AlibiConfig
+from alibi_plugin.network import DecodingState, NetworkConfig
+from alibi_plugin.network import loss as softmax
 
 PAD = 1
 TIED_ADAPTIVE = {
@@ -41,18 +48,6 @@ STOCK_OPTIONS = OUTPUT_LAYERS | {
 
 def log_probs(model, tokens, **kwargs):
     return model.get_normalized_probs(model(tokens, **kwargs), log_probs=True)
-
-
-def stock_twin(model):
-    config = model.decoder.config
-    flags = {
-        "decoder_learned_pos": config.position == "learned",
-        "no_token_positional_embeddings": config.position == "none",
-    }
-    task = SimpleNamespace(source_dictionary=dictionary(), target_dictionary=dictionary())
-    stock = TransformerLanguageModel.build_model(Namespace(**vars(config) | flags), task)
-    stock.load_state_dict(model.state_dict(), strict=True)
-    return stock.eval()
 
 
 def built(*flags, words=60):
@@ -124,7 +119,7 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
     tokens, state = random_tokens(1, 4100), DecodingState(2, 1)
     decoder.features(tokens[:, :4000], state)
     decoder.features(tokens[:, 4000:4001], state)
-    buffer, keys_read, attention = state.caches[0]._buffer, [], F.scaled_dot_product_attention
+    buffer, keys_read, attention = state.caches[0]._keys._buffer, [], F.scaled_dot_product_attention
     with monkeypatch.context() as patch:
         patch.setattr(
             F, "scaled_dot_product_attention", lambda q, k, *more: keys_read.append(k.size(2)) or attention(q, k, *more)
@@ -132,7 +127,7 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
         for token in tokens[0, 4001:]:
             state.reorder(torch.tensor([0]))
             last = decoder.features(token.view(1, 1), state)
-    assert state.caches[0]._buffer is buffer
+    assert state.caches[0]._keys._buffer is buffer
     assert 0 < max(keys_read) < 400
     assert_close(last, decoder.features(tokens)[:, -1:], atol=1e-4, rtol=0)
 
@@ -145,11 +140,10 @@ def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, monkeypatch):
     target[0, 30:], target[1, 0] = PAD, 17  # 17 has the padding's index inside its cluster
     each = F.nll_loss(log_probs(model, inputs).mT, target, ignore_index=PAD, reduction="none")
     losses = [model(inputs, fused_target=target), each.sum()]
-    if adaptive := model.decoder.adaptive_softmax:  # whose full distribution has no backward pass
-        assert_close(*losses)
+    if adaptive := model.decoder.adaptive_softmax:
         real = target != PAD
         parts = zip(*adaptive(model(inputs)[0][real], target[real]), strict=True)
-        losses[1] = sum(F.cross_entropy(logits, words, reduction="sum") for logits, words in parts)
+        assert_close(losses[0], sum(F.cross_entropy(logits, words, reduction="sum") for logits, words in parts))
     assert_close(*losses)
     assert_close(*(torch.autograd.grad(loss / 7, list(model.parameters())) for loss in losses), atol=1e-4, rtol=1e-4)
     assert_close(-model.target_log_probs(inputs, target), each)
@@ -173,7 +167,7 @@ def test_the_fused_loss_in_half_precision(dtype, scale):
 def test_wikitext_103s_vocabulary_is_scored_without_holding_its_logits(flags):
     model = small_model(words=267_744, decoder_embed_dim=16, decoder_layers=1, **flags)
     with torch.profiler.profile(profile_memory=True) as profile:
-        nll = token_nll(model.decoder, torch.randn(600, 16), random_tokens(600, words=267_744))
+        nll = model.decoder.token_nll(torch.randn(600, 16), random_tokens(600, words=267_744))
     assert nll.isfinite().all()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 600 * 267_744 * 4 / 100
 
@@ -190,10 +184,16 @@ def test_parameter_counts(arch, words, millions):
 def test_wiki103_has_the_stock_architectures_settings_and_shapes():
     ours, stock = (built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103"))
     assert {n: p.shape for n, p in ours.named_parameters()} == {n: p.shape for n, p in stock.named_parameters()}
-    for name, value in stock.decoder.args.items():
-        assert (
-            name in ("_name", "base_shuffle", "max_target_positions") or getattr(ours.decoder.config, name) == value
-        ), name
+    flags = ours.decoder.config.spelt_out()
+    shared = (flags.keys() & stock.decoder.args.keys()) - {"max_target_positions"}
+    assert {name: flags[name] for name in shared} == {name: stock.decoder.args[name] for name in shared}
+    assert {"dropout", "adaptive_softmax_cutoff", "no_decoder_final_norm"} < shared
+
+
+def test_the_networks_defaults_are_those_of_the_flags():
+    task = {"tokens_per_sample", "max_target_positions", "add_bos_token", *NetworkConfig.NOT_FLAGS}
+    defaults = {name: value for name, value in vars(NetworkConfig(60)).items() if name not in task}
+    assert defaults == {name: getattr(AlibiConfig(), name) for name in defaults}
 
 
 def test_alibi_has_the_sinusoidal_models_state_at_any_length():
@@ -207,7 +207,7 @@ def test_alibi_has_the_sinusoidal_models_state_at_any_length():
 
 def test_the_base_architecture_is_pre_norm_and_its_widths_follow_the_embedding():
     decoder = built("--arch transformer_lm_alibi --decoder-embed-dim 64").decoder
-    assert decoder.layers[0].normalize_before
+    assert not decoder.config.post_norm
     assert decoder.project_in_dim is decoder.project_out_dim is None
 
 
@@ -216,7 +216,7 @@ def test_repeating_an_architectures_default_switch_keeps_it_on():
         "--arch transformer_lm_alibi_wiki103 --adaptive-input --decoder-normalize-before", words=61_000
     ).decoder.config
     assert config.adaptive_input
-    assert config.decoder_normalize_before
+    assert not config.post_norm
 
 
 @pytest.mark.parametrize(
@@ -231,6 +231,13 @@ def test_repeating_an_architectures_default_switch_keeps_it_on():
         ("--position rotary --decoder-embed-dim 24", "even head size"),
         ("--alibi-slopes 0.5,0.25", "2 values for 8 heads"),
         ("--alibi-slopes steep", "wants numbers"),
+        ("--kv-heads 3", "must be a multiple of --kv-heads 3"),
+        ("--norm batch", "unknown --norm 'batch'; choose from layer, rms"),
+        ("--position-options base=5", "no option 'base'; it has none"),
+        ("--position rotary --position-options bass=5", "no option 'bass'; choose from base"),
+        ("--position rotary --position-options base", "are key=value"),
+        ("--position rotary --position-options base=nan", "base must be a finite number"),
+        ("--position t5 --position-options buckets=2.5", "buckets must be a whole number"),
         ("--post-norm --decoder-normalize-before", "contradicts"),
         ("--decoder-embed-dim 100", "must be a multiple"),
         ("--adaptive-softmax-cutoff 20,9000", "dictionary's 60 words"),
@@ -255,6 +262,7 @@ def test_unsupported_and_conflicting_flags_are_refused_by_name(flags, message):
         "--decoder-layerdrop 0.5 --activation-dropout 0.1 --attention-dropout 0.1 --quant-noise-pq 0.1",
         "--sample-break-mode eos --add-bos-token --criterion fused_cross_entropy --sentence-avg",
         "--alibi-trainable-slopes --num-workers 2",
+        "--kv-heads 2 --qk-norm --key-shift --norm rms --gated-ffn --activation-fn silu --offload-activations",
     ],
 )
 def test_stock_options_train(corpus, tmp_path, flags):

@@ -22,7 +22,7 @@ def table(position, length=300):
 
 
 def test_all_seven_methods_are_there():
-    assert list(POSITIONS) == METHODS
+    assert list(POSITIONS)[:7] == METHODS
 
 
 def test_rotary_matches_transformers():
@@ -48,6 +48,12 @@ def test_t5_matches_transformers():
     theirs = T5Attention(T5Config(num_heads=4, is_decoder=True), has_relative_attention_bias=True, layer_idx=0)
     theirs.relative_attention_bias.weight = ours.weight
     assert torch.equal(table(ours), theirs.compute_bias(300, 300)[0, :, -1].flip(-1))
+
+
+def test_options_reach_their_method():
+    assert method("t5", options="buckets=8, max-distance=20").weight.shape == (8, 4)
+    turned = method("rotary", options="base=100").rotate(torch.tensor([1.0, 0]).repeat(1, 1, 1, 4), start=1)
+    assert turned[0, 0, 0, 1::2].tolist() == pytest.approx([math.sin(100 ** (-pair / 4)) for pair in range(4)])
 
 
 def test_kerple_is_the_log_form():

@@ -6,32 +6,33 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fairseq import options
 from fairseq.data import Dictionary
-from fairseq_cli import preprocess
-from helpers import BIN, SHARED, alibi_lm, chain_text, evaluate, fairseq_train, needs_shared, refusal, words_of
-from test_decoding import WRAPPED
+from helpers import (
+    BIN,
+    BINARIES,
+    SHARED,
+    WRAPPED,
+    alibi_lm,
+    assert_same_files,
+    chain_text,
+    evaluate,
+    fairseq_train,
+    needs_shared,
+    refusal,
+    stock_preprocess,
+    text_of,
+    wordpiece_vocabulary,
+    words_of,
+)
 
 import alibi_plugin
-from alibi_plugin.data import binarizing, decoding, destination, spool, tokenizing
-from alibi_plugin.data.corpus import TextCodec, read_manifest, read_split
-from alibi_plugin.data.unwrapping import is_hard_wrapped
-from alibi_plugin.vocabulary import Vocabulary
+from alibi_plugin.data import binarizing, destination, spool, tokenizing
+from alibi_plugin.data.corpus import read_manifest, read_split
+from alibi_plugin.text import encoding as decoding
+from alibi_plugin.text.unwrapping import is_hard_wrapped
+from alibi_plugin.text.vocabulary import Vocabulary
 
-BINARIES = ["dict.txt", *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx"))]
 SENTENCE = "The café, she said, wasn't open on Sunday."
-
-
-def stock_preprocess(*flags):
-    preprocess.main(options.get_preprocessing_parser().parse_args(words_of("--only-source", *flags)))
-
-
-def assert_same_files(first, second, names=BINARIES):
-    assert [name for name in names if (first / name).read_bytes() != (second / name).read_bytes()] == []
-
-
-def text_of(folder, split):
-    return TextCodec(Vocabulary.from_folder(folder)).decode(read_split(folder, split).ids.tolist())
 
 
 def contents(folder):
@@ -215,14 +216,6 @@ def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):
         fairseq_train(tmp_path / "out", tmp_path / "other")
 
 
-def wordpiece_vocabulary(path):
-    letters = "abcdefghijklmnopqrstuvwxyz0123456789"
-    path.write_text(
-        "\n".join(["[PAD]", "[UNK]", "[CLS]", "the", "cafe", *",.'[]", *letters, *(f"##{each}" for each in letters)])
-    )
-    return path
-
-
 @pytest.mark.parametrize("tokenizer", ["none", "moses", "sentencepiece", "wordpiece"])
 def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
     more = {
@@ -290,7 +283,7 @@ def test_sentencepiece_never_sees_held_out_text_and_spells_what_is_new(books, tm
         ("text.txt --encoding klingon", "unknown --encoding"),
         ("text.txt --encoding zlib", "unknown --encoding"),
         ("text.txt --srcdict text.txt", "not a valid dictionary"),
-        ("text.txt --srcdict twice.txt", "Duplicate word found when loading Dictionary: 'a'"),
+        ("text.txt --srcdict twice.txt", "Duplicate word 'a' on line 2"),
         ("text.txt --tokenizer-model word.txt", "not a WordPiece vocabulary"),
         ("text.txt --tokenizer sentencepiece --tokenizer-model word.txt", "not a SentencePiece model"),
         ("text.txt --tokenizer none --language de", "is for the moses tokenizer"),

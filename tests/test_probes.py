@@ -11,15 +11,17 @@ from helpers import METHODS, alibi_lm, fairseq_train, random_tokens, refusal, sm
 from torch import Generator
 from torch.testing import assert_close
 
-from alibi_plugin.probes import flow, learners
-from alibi_plugin.probes.bayes import divergences
+from alibi_plugin.probes import flow
+from alibi_plugin.probes.bayes import learners
+from alibi_plugin.probes.bayes.experiment import divergences
+from alibi_plugin.probes.bayes.tunnels import Bijection, Hmm
 from alibi_plugin.probes.estimates import estimate
-from alibi_plugin.probes.inspection import inspect_model
-from alibi_plugin.probes.position_bias import measure
-from alibi_plugin.probes.retrieval import Retrieval, RetrievalSettings
-from alibi_plugin.probes.retrieval_network import NetworkSettings, RetrievalNetwork
-from alibi_plugin.probes.tunnels import Bijection, Hmm
+from alibi_plugin.probes.inspection.measuring import inspect_model
+from alibi_plugin.probes.position_bias.experiment import measure
+from alibi_plugin.probes.position_bias.network import NetworkSettings, RetrievalNetwork
+from alibi_plugin.probes.position_bias.task import Retrieval, RetrievalSettings
 
+SYMBOLS = [str(token) for token in range(60)]
 BRIEF = "--steps 3 --test-size 20 --seeds 1 --workers 1"
 
 
@@ -242,10 +244,21 @@ def test_the_bayes_probe_learns_and_reports_every_control(tmp_path, capsys):
     assert "n/a" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("flags", ["position-bias", "bayes --task bijection", "bayes --task hmm --targets sampled"])
-def test_the_papers_sizes_run(tmp_path, flags):
-    brief = "--preset paper --steps 1 --batch-size 2 --test-size 2 --seeds 1 --workers 1"
-    assert probed(tmp_path, flags, brief)["format_version"] == 1
+BRIEF_PAPER = "--preset paper --steps 1 --batch-size 2 --test-size 2 --seeds 1 --workers 1"
+
+
+def test_the_retrieval_probe_has_the_papers_sizes(tmp_path):
+    results = probed(tmp_path, "position-bias", BRIEF_PAPER)
+    assert [results["settings"]["task"][name] for name in ("classes", "labels", "features")] == [2048, 32, 64]
+    assert results["chance"] == pytest.approx(1 / 2 + 1 / 64)
+    assert sum(results["rollout"]) == pytest.approx(1, abs=1e-5)
+
+
+@pytest.mark.parametrize(("task", "layers", "width", "length"), [("bijection", 6, 192, 19), ("hmm", 9, 256, 20)])
+def test_the_wind_tunnels_have_the_papers_sizes(tmp_path, task, layers, width, length):
+    results = probed(tmp_path, "bayes --targets sampled --task", task, BRIEF_PAPER)
+    assert results["parameters"]["alibi"] == pytest.approx(12 * layers * width**2, rel=0.02)
+    assert min(row["length"] for row in results["results"]) == length
 
 
 @pytest.mark.parametrize(
@@ -275,7 +288,7 @@ def test_inspection_of_content_free_heads_gives_the_geometric_distances():
     for layer in model.decoder.layers:
         torch.nn.init.zeros_(layer.self_attn.q_proj.weight)
         torch.nn.init.zeros_(layer.self_attn.q_proj.bias)
-    for head in inspect_model(model.decoder, random_tokens(300).numpy(), 200, 2)["heads"]:
+    for head in inspect_model(model.decoder, SYMBOLS, random_tokens(300).numpy(), 200, 2)["heads"]:
         slope = head["slope"]
         assert head["mean_distance"] == pytest.approx(1 / math.expm1(slope), rel=1e-3)
         assert head["tokens_for_99_percent"] == math.ceil(math.log(100) / slope)
@@ -284,7 +297,9 @@ def test_inspection_of_content_free_heads_gives_the_geometric_distances():
 
 @pytest.mark.parametrize("position", METHODS)
 def test_the_receptive_field_ends_where_the_windows_do(position):
-    curves = inspect_model(small_model(position=position, attention_window=4).decoder, random_tokens(99).numpy(), 30, 3)
+    curves = inspect_model(
+        small_model(position=position, attention_window=4).decoder, SYMBOLS, random_tokens(99).numpy(), 30, 3
+    )
     for shares in curves["by_distance"].values():
         assert [share > 0 for share in shares] == [True] * 7 + [False] * 23
         assert sum(shares) == pytest.approx(1, abs=1e-5)

@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from oracles import formula
-from test_attention import assert_matches_formula, random_qkv
+from oracles import assert_matches_formula, formula, random_qkv
 from torch.testing import assert_close
 
-from alibi_plugin.attention import alibi_attention, attention_weights, head_reach, linear_bias, tiled
-from alibi_plugin.attention.reach import largest_key_norm
+from alibi_plugin.attention import Call, DecayBias, alibi_attention, attention_weights, head_reach, linear_bias
+from alibi_plugin.attention.backends.sdpa import tiled
+from alibi_plugin.attention.reach import call_reach, largest_key_norm
 
 
 def reaches(q, k, v, slopes):
@@ -49,6 +49,16 @@ def test_the_bound_from_the_previous_block_holds_and_is_tighter(time, tight, mon
     weights = attention_weights(q.double(), k.double(), linear_bias([0.02], time, q.device, torch.float64))[0, 0]
     assert reach < min(time, *reaches(q, k, v, [0.02]))
     assert 0 < weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.0, 1.0, 3.0]), st.sampled_from([0.0, 0.3]), st.sampled_from([0.5, 2.0]))
+def test_a_decays_skipped_keys_weigh_less_than_epsilon(seed, scale, rise, factor):
+    q, k, v = (x.detach() * scale for x in random_qkv(2, 1, 400, 4, seed))
+    steps = rise - 2 * torch.rand(2, 1, 400, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+    bias = DecayBias(steps.cumsum(2), torch.full((2, 1, 400), factor))
+    (reach,) = call_reach(Call(q, k, v, bias))
+    assert reach < 300
+    assert attention_weights(q.double(), k.double(), bias).tril(-int(reach)).sum(-1).max() <= 2**-24
 
 
 def test_the_work_grows_linearly(monkeypatch):

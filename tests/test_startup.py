@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, evaluate, fairseq_eval_lm, run, train_words, weights
+from helpers import BEATS_GUESSING, ROOT, evaluate, fairseq_eval_lm, run, train_words, weights
 
 REGISTERED = "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
 USER_DIR = "from argparse import Namespace; from fairseq.utils import import_user_module as use"
@@ -72,6 +72,18 @@ def test_a_submodule_that_imports_fairseq_can_come_first():
     python(f"import alibi_plugin.compat; {REGISTERED}")
 
 
+@pytest.mark.parametrize("change", ["version", "code"])
+def test_another_fairseq_gets_a_warning_and_no_patch(change):
+    differ = {"version": "fairseq.__version__ = '0.13.0'", "code": "Trainer.load_checkpoint = Trainer.zero_grad"}[
+        change
+    ]
+    code = f"import fairseq.checkpoint_utils as saving, fairseq; from fairseq.trainer import Trainer; {differ}"
+    code += "; before = dict(vars(saving)), dict(vars(Trainer)); import alibi_plugin.attention"
+    printed = python(code + "; assert before == (vars(saving), vars(Trainer))")
+    assert "nothing was patched" in printed
+    assert {"version": "this is fairseq 0.13.0", "code": "differs in Trainer.load_checkpoint"}[change] in printed
+
+
 def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "alibi_plugin", source / "alibi_plugin")
@@ -80,7 +92,12 @@ def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     python("from setuptools import build_meta; build_meta.build_wheel('..')", cwd=source)
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
     modules = {str(path.relative_to(ROOT)) for path in (ROOT / "alibi_plugin").rglob("*.py")}
-    assert names >= {"alibi_startup.pth", "_alibi_startup.py", "alibi_plugin/probes/report.html.jinja", *modules}
+    assert names >= {
+        "alibi_startup.pth",
+        "_alibi_startup.py",
+        "alibi_plugin/probes/inspection/report.html.jinja",
+        *modules,
+    }
 
 
 def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):
@@ -105,7 +122,9 @@ def test_a_mistake_in_our_command_prints_that_one_line_alone(tmp_path):
 
 
 def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
-    overrides = f"task.data={corpus} checkpoint.save_dir={tmp_path} optimization.max_update=2 task.tokens_per_sample=16"
+    overrides = (
+        f"task.data={corpus} checkpoint.save_dir={tmp_path} optimization.max_update=40 task.tokens_per_sample=16"
+    )
     run(
         "fairseq-hydra-train",
         "--config-dir",
@@ -116,4 +135,4 @@ def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
         cwd=tmp_path,
     )
     assert weights(tmp_path / "checkpoint_last.pt")["decoder.layers.1.fc1.weight"].shape == (512, 128)
-    assert 1 < fairseq_eval_lm(corpus, tmp_path / "checkpoint_last.pt") < 1000
+    assert fairseq_eval_lm(corpus, tmp_path / "checkpoint_last.pt", "--tokens-per-sample 16") < BEATS_GUESSING

@@ -1,18 +1,24 @@
-"""Causal attention with a bias by distance. Needs torch alone.
+"""Causal attention with a position bias. Needs no fairseq.
 
 Shapes, here and in the whole package:
-    B batch    H heads    T queries (time)    S keys    D head size    C model width    V vocabulary
+    B batch    H heads    G key heads    T queries (time)    S keys    D head size    C model width    V vocabulary
 The T queries are the last T of the S keys' positions.
 """
 
-from alibi_plugin.attention.backends import BACKENDS, alibi_attention, attend
-from alibi_plugin.attention.bias import DistanceBias, alibi_bias, alibi_slopes, linear_bias
+from alibi_plugin.attention.backends import BACKENDS, Backend, register_backend
+from alibi_plugin.attention.backends.reference import attention_weights
+from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, alibi_bias, alibi_slopes, linear_bias
 from alibi_plugin.attention.cache import KeyValueCache
+from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.functional import alibi_attention, attend
 from alibi_plugin.attention.reach import head_reach
-from alibi_plugin.attention.reference import attention_weights
 
 __all__ = [
     "BACKENDS",
+    "Backend",
+    "Bias",
+    "Call",
+    "DecayBias",
     "DistanceBias",
     "KeyValueCache",
     "alibi_attention",
@@ -22,4 +28,5 @@ __all__ = [
     "attention_weights",
     "head_reach",
     "linear_bias",
+    "register_backend",
 ]

@@ -1,7 +1,7 @@
-"""ALiBi's slopes, and biases that depend on the distance from query to key.
+"""The two kinds of bias, and ALiBi's slopes.
 
-Biases always come from the distance i − j. Adding slope × j is equal on paper, but in half precision it rounds
-the nearest keys, which matter most, to the same value.
+A bias is always a difference that is formed before it is rounded. Adding slope × j is equal on paper to subtracting
+slope × (i − j), but in half precision it rounds the nearest keys, which matter most, to the same value.
 """
 
 import math
@@ -19,10 +19,38 @@ Slopes = Tensor | Sequence[float]
 
 @dataclass(frozen=True)
 class DistanceBias:
-    """What each head adds to the score of a key 0, 1, 2… tokens before the query."""
+    """A table: what each head adds to the score of a key 0, 1, 2… tokens before the query."""
 
     table: Tensor  # (H, at least S)
-    slopes: tuple[float, ...] | None = None  # given when table is −slope × distance, which bounds the reach
+    slopes: tuple[float, ...] | None = None  # given when table is −slope × distance: a decay, which has a reach
+    multiplier: Tensor | None = None  # (B, H, T): each query's scores are multiplied by it, bias included
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.table.requires_grad or (self.multiplier is not None and self.multiplier.requires_grad)
+
+    def between(self, queries: slice, keys: slice) -> Tensor:
+        """(1, H, queries, keys). Both slices count among the keys."""
+        return self.table[None, :, distances(queries, keys, self.table.device).abs()]
+
+
+@dataclass(frozen=True)
+class DecayBias:
+    """A decay: query i adds levels[i] − levels[j] to the score of key j. Falling levels give it a reach."""
+
+    levels: Tensor  # (B, H, S) in float64, since they grow without bound while near keys differ by little
+    multiplier: Tensor | None = None  # as in DistanceBias
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.levels.requires_grad or (self.multiplier is not None and self.multiplier.requires_grad)
+
+    def between(self, queries: slice, keys: slice) -> Tensor:
+        """(B, H, queries, keys)."""
+        return self.levels[:, :, queries, None] - self.levels[:, :, None, keys]
+
+
+Bias = DistanceBias | DecayBias
 
 
 def geometric_slopes(heads: int) -> tuple[float, ...]:
@@ -62,7 +90,7 @@ def alibi_bias(slopes: Slopes, length: int) -> Tensor:
     bias = linear_bias(slopes, length, rates.device, rates.dtype)
 
     def matrix() -> Tensor:
-        distance = distances(length, length, rates.device)
+        distance = distances(slice(0, length), slice(0, length), rates.device)
         return bias.table[:, distance.clamp(min=0)].masked_fill(distance < 0, -math.inf)
 
     if bias.table.requires_grad:
@@ -70,10 +98,10 @@ def alibi_bias(slopes: Slopes, length: int) -> Tensor:
     return memoized(("matrix", bias.slopes, length, rates.device, bias.table.dtype), matrix)
 
 
-def distances(queries: int, keys: int, device: torch.device) -> Tensor:
-    """(T, S): how far each key lies before each query; negative for later keys."""
-    positions = torch.arange(keys, device=device)
-    return positions[keys - queries :, None] - positions
+def distances(queries: slice, keys: slice, device: torch.device) -> Tensor:
+    """(queries, keys): how far each key lies before each query; negative for later keys."""
+    rows, columns = (torch.arange(each.start, each.stop, device=device) for each in (queries, keys))
+    return rows[:, None] - columns
 
 
 def _as_floats(slopes: Slopes) -> tuple[float, ...]:

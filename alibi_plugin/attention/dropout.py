@@ -4,10 +4,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 _LEVELS = 2**16
 _LANES = 4  # 16-bit draws in one 64-bit draw
+
+
+class Dropout(nn.Module):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+        self.always = False  # also outside training
+
+    @property
+    def active_rate(self) -> float:
+        return self.rate if self.training or self.always else 0.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        return drop(x, self.rate) if self.active_rate else x
 
 
 def drop(x: Tensor, rate: float) -> Tensor:

@@ -5,8 +5,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError
-from alibi_plugin.limits import check_length
+from alibi_plugin.errors import UserError, check_length
 
 _OURS_TO_SET = ("--position", "--seed", "--save-dir", "--tokens-per-sample", "--max-update", "--max-tokens")
 
@@ -43,9 +42,9 @@ def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
     from alibi_plugin.data.corpus import first_shard, read_split
+    from alibi_plugin.experiments.budget import Budget
     from alibi_plugin.experiments.compare import Comparison, Run
     from alibi_plugin.experiments.figures import print_report, write_report
-    from alibi_plugin.experiments.training import Budget
 
     user_dir = args.user_dir or "alibi_plugin"
     budget = Budget(args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, _train_flags(args))

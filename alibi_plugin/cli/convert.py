@@ -5,7 +5,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import check_writable
+from alibi_plugin.output.files import check_writable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,8 +22,8 @@ def run(args: Namespace) -> None:
     check_writable(args.out, "--out")
     arguments.import_user_dir(args)
 
-    from alibi_plugin.evaluation.command import Source
-    from alibi_plugin.models.loading import Checkpoint
+    from alibi_plugin.checkpoints.checkpoint import Checkpoint
+    from alibi_plugin.data.corpus import Source
 
     checkpoint = Checkpoint.open(args.path, args.position, Source(args.data).vocabulary())
     checkpoint.save_for_plugin(args.out)

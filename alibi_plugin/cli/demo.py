@@ -13,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from alibi_plugin.experiments.demo import PLOT, RESULTS, run_demo
-    from alibi_plugin.tables import number, print_table
+    from alibi_plugin.output.tables import number, print_table
 
     results, commands = run_demo(args.out, args.updates, arguments.cores())
     print("The commands that ran:\n")

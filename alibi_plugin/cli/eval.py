@@ -6,7 +6,7 @@ from pathlib import Path
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.protocol import Protocol
-from alibi_plugin.files import check_writable
+from alibi_plugin.output.files import check_writable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -32,7 +32,8 @@ def run(args: Namespace) -> None:
     _check_paths(args)
     arguments.import_user_dir(args)
 
-    from alibi_plugin.evaluation.command import Outputs, Source, evaluate
+    from alibi_plugin.data.corpus import Source
+    from alibi_plugin.evaluation.jobs import Outputs, evaluate
 
     source = Source(args.data, args.split, args.text, args.encoding, args.text_column, args.first_tokens)
     outputs = Outputs(args.json, args.plot, args.position_plot, args.token_log_probs)
@@ -50,6 +51,6 @@ def _check_paths(args: Namespace) -> None:
         taken.add(path.resolve())
         check_writable(path, flag)
         if flag.endswith("plot"):
-            from alibi_plugin.charts import check_plot_path
+            from alibi_plugin.output.charts import check_plot_path
 
             check_plot_path(path, flag)

@@ -29,8 +29,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
-    from alibi_plugin.generation import Decoding
     from alibi_plugin.language_model import LanguageModel
+    from alibi_plugin.options import Decoding
 
     decoding = Decoding(**{each.name: getattr(args, each.name) for each in fields(Decoding)})
     model = LanguageModel(args.path, position=args.position, data=args.data, **arguments.model_options(args))

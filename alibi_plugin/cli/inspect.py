@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.files import check_writable
+from alibi_plugin.output.files import check_writable
 
 _DEFAULT_MULTIPLE = 4
 
@@ -24,17 +24,17 @@ def run(args: Namespace) -> None:
     check_writable(args.out / "report.html", "--out")
     arguments.import_user_dir(args)
 
-    from alibi_plugin.evaluation.command import Source
+    from alibi_plugin.data.corpus import Source
     from alibi_plugin.language_model import LanguageModel
-    from alibi_plugin.probes.inspection import MAX_LENGTH, inspect_model
-    from alibi_plugin.probes.inspection_page import PAGE, write_report
+    from alibi_plugin.probes.inspection.measuring import MAX_LENGTH, inspect_model
+    from alibi_plugin.probes.inspection.page import PAGE, write_report
 
     model = LanguageModel(args.path, position=args.position, data=args.data, **arguments.model_options(args))
-    text = Source(args.data, args.split, args.text, args.encoding, args.text_column).tokens(model.checkpoint)
-    decoder = model.model.decoder
-    most = min(MAX_LENGTH, decoder.max_positions(), len(text.ids) - 1)
-    length = args.length or min(most, _DEFAULT_MULTIPLE * decoder.config.tokens_per_sample)
-    inspection = inspect_model(decoder, text.ids, length, args.windows)
+    text = Source(args.data, args.split, args.text, args.encoding, args.text_column).tokens(model.checkpoint.vocabulary)
+    network = model.network
+    most = min(MAX_LENGTH, network.embed_positions.max_length or MAX_LENGTH, len(text.ids) - 1)
+    length = args.length or min(most, _DEFAULT_MULTIPLE * network.config.tokens_per_sample)
+    inspection = inspect_model(network, model.codec.symbols, text.ids, length, args.windows)
     write_report({"checkpoint": str(args.path), "data": text.name, **inspection}, args.out)
     print(f"The nearest {inspection['receptive_field']} of {length} tokens hold 99% of the last prediction's gradient.")
     print(f"Wrote {args.out / PAGE}")

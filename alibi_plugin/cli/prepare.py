@@ -53,7 +53,7 @@ def run(args: Namespace) -> None:
 
 
 def _print_summary(manifest: dict[str, Any], folder: Path) -> None:
-    from alibi_plugin.tables import print_table
+    from alibi_plugin.output.tables import print_table
 
     print_table(
         [

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import check_writable, write_json
+from alibi_plugin.output.files import check_writable, write_json
 
 _PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes}
 
@@ -33,7 +33,7 @@ def run(args: Namespace) -> None:
     if args.json:
         check_writable(args.json, "--json")
     if args.plot:
-        from alibi_plugin.charts import check_plot_path
+        from alibi_plugin.output.charts import check_plot_path
 
         check_plot_path(args.plot)
     if args.user_dir:

@@ -57,10 +57,10 @@ def run(args: Namespace) -> dict[str, Any]:
     if not 0 < args.floor < 1 or round(args.floor, 2) != args.floor or 0 in (*args.last, *(args.lengths or ())):
         raise UserError("--floor must be whole hundredths, and each of --lengths and --last at least 1")
 
-    from alibi_plugin.probes.bayes import Experiment, run_bayes
-    from alibi_plugin.probes.learners import Size
-    from alibi_plugin.probes.training import Schedule
-    from alibi_plugin.probes.tunnels import Bijection, Hmm, Tunnel
+    from alibi_plugin.probes.bayes.experiment import Experiment, run_bayes
+    from alibi_plugin.probes.bayes.learners import Size
+    from alibi_plugin.probes.bayes.tunnels import Bijection, Hmm, Tunnel
+    from alibi_plugin.probes.fitting import Schedule
 
     lengths = [round(args.train_length * multiple) for multiple in (1, 1.5, 2.5)]
     tunnel: Tunnel
@@ -88,7 +88,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    from alibi_plugin.tables import number, print_table
+    from alibi_plugin.output.tables import number, print_table
 
     lengths, table = results["settings"]["lengths"], {}
     for row in results["results"]:
@@ -104,6 +104,6 @@ def print_results(results: dict[str, Any]) -> None:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    from alibi_plugin.probes.bayes import plot_bayes
+    from alibi_plugin.probes.bayes.experiment import plot_bayes
 
     plot_bayes(results, path)

@@ -77,10 +77,10 @@ def run(args: Namespace) -> dict[str, Any]:
     _refuse_idle_options(args)
     arguments.fill_defaults(args, _SHARED | _PRESETS[args.preset])
 
-    from alibi_plugin.probes.position_bias import Experiment, run_position_bias
-    from alibi_plugin.probes.retrieval import RetrievalSettings
-    from alibi_plugin.probes.retrieval_network import NetworkSettings
-    from alibi_plugin.probes.training import Schedule
+    from alibi_plugin.probes.fitting import Schedule
+    from alibi_plugin.probes.position_bias.experiment import Experiment, run_position_bias
+    from alibi_plugin.probes.position_bias.network import NetworkSettings
+    from alibi_plugin.probes.position_bias.task import RetrievalSettings
 
     fixed = args.data_type == "fixed"
     task = RetrievalSettings(
@@ -122,7 +122,7 @@ def _refuse_idle_options(args: Namespace) -> None:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    from alibi_plugin.tables import print_table
+    from alibi_plugin.output.tables import print_table
 
     def row(label: str, name: str, value: float, sign: str, baseline: str) -> dict[str, str]:
         margin = results["intervals"][name][1] - value
@@ -142,6 +142,6 @@ def print_results(results: dict[str, Any]) -> None:
 
 
 def plot(results: dict[str, Any], path: Path) -> None:
-    from alibi_plugin.probes.position_bias import plot_position_bias
+    from alibi_plugin.probes.position_bias.experiment import plot_position_bias
 
     plot_position_bias(results, path)

@@ -1,6 +1,7 @@
 """One small mend for each fault of fairseq 0.12.2. Importing this applies them; docs/fairseq.md lists them."""
 
 from alibi_plugin.compat import (
+    allowlist,
     datasets,
     dictionaries,
     distributed,
@@ -8,13 +9,16 @@ from alibi_plugin.compat import (
     generating,
     messages,
     precision,
-    reading,
     resuming,
     saving,
     training,
 )
+from alibi_plugin.compat.patching import apply_patches
+
+reading = allowlist  # its first name
 
 __all__ = [
+    "allowlist",
     "datasets",
     "dictionaries",
     "distributed",
@@ -27,3 +31,5 @@ __all__ = [
     "saving",
     "training",
 ]
+
+apply_patches()

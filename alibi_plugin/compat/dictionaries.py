@@ -6,10 +6,10 @@ from typing import Any
 from fairseq import checkpoint_utils
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
-from alibi_plugin.checkpoint_file import check_vocabulary, make_record, read_checkpoint, settings
+from alibi_plugin.checkpoints.reading import check_vocabulary, make_record, read_checkpoint, settings
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError
-from alibi_plugin.vocabulary import Vocabulary
+from alibi_plugin.text.vocabulary import Vocabulary
 
 
 def vocabulary_of(task: Any) -> Vocabulary | None:
@@ -27,7 +27,7 @@ def _remember_vocabulary(original: Function, cls: type, args: Any, **kwargs: Any
     try:
         task = original(cls, args, **kwargs)
     except Exception:
-        _ = vocabulary.dictionary  # says what is wrong with it, if that is the cause
+        _ = vocabulary.symbols  # says what is wrong with it, if that is the cause
         raise
     task.alibi_vocabulary = vocabulary
     return task

@@ -11,8 +11,7 @@ from fairseq.sequence_scorer import SequenceScorer
 from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from alibi_plugin.compat.patching import Function, mend
-from alibi_plugin.errors import UserError, out_of_memory_advice
-from alibi_plugin.limits import check_length
+from alibi_plugin.errors import UserError, check_length, out_of_memory_advice
 
 
 @mend(LanguageModelingTask, "__init__", expects="self.targets = targets")

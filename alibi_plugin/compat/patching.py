@@ -1,4 +1,4 @@
-"""The two ways to patch. Both stop the program if the code under the patch is not what it was written for."""
+"""The two ways to patch. Each checks the code that it was written for, and none applies until all have passed."""
 
 import functools
 import inspect
@@ -6,39 +6,34 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-import fairseq
-
-SUPPORTED_VERSION = "0.12.2"
-
 Function = Callable[..., Any]
+
+_pending: list[Callable[[], None]] = []
 
 
 def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
-    """Replaces `owner.name` with the decorated function, which gets the original as its first argument.
+    """Will replace `owner.name` with the decorated function, which gets the original as its first argument.
 
     `expects` is the piece of the original's source that the mend exists for.
     """
+    _check(getattr(owner, name, None), expects, f"{owner.__name__}.{name}")
 
-    def replace(replacement: Function) -> Function:
-        found = inspect.getattr_static(owner, name, None)
-        kind = type(found) if isinstance(found, classmethod | staticmethod) else None
-        original = found.__func__ if isinstance(found, classmethod | staticmethod) else found
-        _check(original, expects, f"{owner.__name__}.{name}")
-
-        @functools.wraps(original)
-        def mended(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
-
-        setattr(owner, name, kind(mended) if kind else mended)
+    def plan(replacement: Function) -> Function:
+        _pending.append(lambda: _replace(owner, name, replacement))
         return replacement
 
-    return replace
+    return plan
 
 
 def substitute(module: ModuleType, name: str, value: Any, expects: str) -> None:
-    """Gives one of fairseq's modules another value for a name that it imported."""
+    """Will give one of fairseq's modules another value for a name that it imported."""
     _check(module, expects, module.__name__)
-    setattr(module, name, value)
+    _pending.append(lambda: setattr(module, name, value))
+
+
+def apply_patches() -> None:
+    while _pending:
+        _pending.pop(0)()
 
 
 class Overlay:
@@ -51,9 +46,18 @@ class Overlay:
         return getattr(self._real, name)
 
 
+def _replace(owner: Any, name: str, replacement: Function) -> None:
+    found = inspect.getattr_static(owner, name)
+    kind = type(found) if isinstance(found, classmethod | staticmethod) else None
+    original = found.__func__ if kind else found
+
+    @functools.wraps(original)
+    def mended(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    setattr(owner, name, kind(mended) if kind else mended)
+
+
 def _check(code: Any, expects: str, label: str) -> None:
-    if fairseq.__version__ != SUPPORTED_VERSION or code is None or expects not in inspect.getsource(code):
-        raise ImportError(
-            f"alibi_plugin mends {label} of the official fairseq {SUPPORTED_VERSION}, and the installed "
-            f"fairseq {fairseq.__version__} differs there; install fairseq=={SUPPORTED_VERSION}"
-        )
+    if code is None or expects not in inspect.getsource(code):
+        raise ImportError(f"the installed fairseq differs in {label}")

@@ -1,6 +1,8 @@
 """Resuming continues the same run exactly, or says why it can't."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +11,20 @@ from fairseq import checkpoint_utils
 from fairseq.optim.fp16_optimizer import _FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin
 from fairseq.trainer import Trainer
 
-from alibi_plugin import checkpoint_file
+from alibi_plugin.checkpoints import reading
+from alibi_plugin.checkpoints.checkpoint import model_flags
 from alibi_plugin.compat.dictionaries import vocabulary_of
 from alibi_plugin.compat.patching import Function, mend
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, flag
+from alibi_plugin.network import NetworkConfig, Transformer
 
 logger = logging.getLogger(__name__)
 
-_METHOD_DEFAULTS = {"attention_window": None, "alibi_slopes": None, "alibi_trainable_slopes": False}
+# Settings whose change means nothing, gets a warning, or starts the position method's own weights afresh.
+_FREE = {"attention_backend", "checkpoint_activations", "offload_activations"}
+_NOTED = {"tokens_per_sample", "max_target_positions", "decoder_layerdrop", "quant_noise_pq"}
+_NOTED |= {"dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"}
+_METHOD = {"position", "position_options", "alibi_slopes", "alibi_trainable_slopes"}
 _SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale")
 
 
@@ -24,10 +32,10 @@ _SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_over
 def _stop_if_nothing_to_resume_or_do(original: Function, cfg: Any, trainer: Any, **kwargs: Any) -> Any:
     ending = f"{trainer.checkpoint_suffix or ''}.pt"
     once = None if Path(cfg.save_dir, f"checkpoint_last{ending}").exists() else cfg.continue_once
-    for flag, name in (("--restore-file", cfg.restore_file), ("--continue-once", once)):
+    for option, name in (("--restore-file", cfg.restore_file), ("--continue-once", once)):
         path = (name or "").replace(".pt", ending)
         if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
-            raise UserError(f"{flag} {path} does not exist; correct it, or drop it to train from scratch")
+            raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
     loaded = original(cfg, trainer, **kwargs)
     limits = trainer.cfg.optimization
     if 0 < limits.max_update <= trainer.get_num_updates():
@@ -41,29 +49,33 @@ def _check_it_is_the_same_run(
     original: Function, self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
     path, decoder = Path(filename), getattr(self.get_model(), "decoder", None)
-    if path.is_file():
-        state = checkpoint_file.read_checkpoint(path, verify=False)
-        if vocabulary := vocabulary_of(self.task):
-            checkpoint_file.check_vocabulary(state, path, vocabulary)
-        if changes := _method_changes(state, getattr(decoder, "config", None)):
-            if not reset_optimizer:
-                raise UserError(
-                    f"{path} is another run ({changes}); choose a new --save-dir, "
-                    "with --finetune-from-model to start from these weights"
-                )
-            logger.warning("starting from %s with a changed position method: %s", path, changes)
-            # Another window leaves the method's own weights as useful as they were.
-            decoder.keeps_own_positions = "--position" in changes or "--alibi" in changes  # type: ignore[union-attr]
-    return original(self, filename, reset_optimizer, *args, **kwargs)
+    loading: AbstractContextManager[None] = nullcontext()
+    if path.is_file() and (vocabulary := vocabulary_of(self.task)):
+        state = reading.read_checkpoint(path, verify=False)
+        reading.check_vocabulary(state, path, vocabulary)
+        if isinstance(decoder, Transformer) and not reading.is_from_authors_fork(state):
+            saved = NetworkConfig.from_flags(model_flags(state, path), vocabulary.symbols)
+            if getattr(self.cfg.model, "decoder_layers_to_keep", None):
+                saved = replace(saved, decoder_layers=decoder.num_layers)
+            if _METHOD & _check_changes(path, saved, decoder.config, warm_start=reset_optimizer):
+                loading = decoder.keeping_own_positions()  # type: ignore[operator]
+    with loading:
+        return original(self, filename, reset_optimizer, *args, **kwargs)
 
 
-def _method_changes(state: checkpoint_file.State, config: Any) -> str:
-    if not hasattr(config, "position") or checkpoint_file.is_from_authors_fork(state):
-        return ""
-    saved = checkpoint_file.settings(state, "model")
-    defaults = {"position": checkpoint_file.stock_position(saved), **_METHOD_DEFAULTS}
-    pairs = {name: (saved.get(name, default), getattr(config, name)) for name, default in defaults.items()}
-    return ", ".join(f"--{name.replace('_', '-')} {old} → {new}" for name, (old, new) in pairs.items() if old != new)
+def _check_changes(path: Path, saved: NetworkConfig, now: NetworkConfig, warm_start: bool) -> set[str]:
+    """Returns the settings that differ. A resumed run may change how it is trained, but not what it computes."""
+    old, new = saved.spelt_out(), now.spelt_out()
+    changed = {name: f"{flag(name)} {old[name]} → {new[name]}" for name in new if old[name] != new[name]}
+    listed = ", ".join(text for name, text in changed.items() if name not in _FREE)
+    if not warm_start and changed.keys() - _FREE - _NOTED:
+        raise UserError(
+            f"{path} is another run ({listed}); choose a new --save-dir, "
+            "with --finetune-from-model to start from these weights"
+        )
+    if listed:
+        logger.warning("%s %s with other settings: %s", "starting from" if warm_start else "resuming", path, listed)
+    return set(changed)
 
 
 def _save_half_precision_state(original: Function, self: Any) -> dict[str, Any]:

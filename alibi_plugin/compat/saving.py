@@ -15,8 +15,8 @@ from fairseq.trainer import Trainer
 from alibi_plugin.compat.dictionaries import vocabulary_of
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
 from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.files import written_aside
-from alibi_plugin.vocabulary import DICTIONARY
+from alibi_plugin.output.files import written_aside
+from alibi_plugin.text.vocabulary import DICTIONARY
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,11 @@ import numpy as np
 from fairseq.data import Dictionary
 from fairseq.data.indexed_dataset import MMapIndexedDataset, best_fitting_int_dtype
 
-from alibi_plugin.data.tokenizers import LINE_END
 from alibi_plugin.data.tokenizing import Tokenized
 from alibi_plugin.errors import UserError
+from alibi_plugin.text.codec import symbol_ids
+from alibi_plugin.text.tokenizers import LINE_END
+from alibi_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -75,20 +77,9 @@ class Drafts:
         dictionary.finalize(nwords=size or -1)
         return dictionary
 
-    def final_ids(self, dictionary: Dictionary) -> np.ndarray:
+    def final_ids(self, vocabulary: Vocabulary) -> np.ndarray:
         """By draft id."""
-        return symbol_ids(list(self._ids), dictionary).astype(best_fitting_int_dtype(len(dictionary)))
-
-
-def symbol_ids(symbols: list[str], dictionary: Dictionary) -> np.ndarray:
-    """The ids of distinct symbols from a text."""
-    if dictionary.pad_word in symbols:
-        raise UserError("the tokenized text has the symbol <pad>, which would never be scored; replace it")
-    for word in (dictionary.bos_word, dictionary.eos_word):
-        if word in symbols:
-            logger.warning("the text has the word %s, which becomes that control token, as in fairseq", word)
-    ids = [dictionary.eos() if symbol == LINE_END else dictionary.index(symbol) for symbol in symbols]
-    return np.array(ids, np.int64)
+        return symbol_ids(list(self._ids), vocabulary).astype(best_fitting_int_dtype(len(vocabulary.symbols)))
 
 
 def write_split(draft: Draft, final_ids: np.ndarray, prefixes: list[Path]) -> None:

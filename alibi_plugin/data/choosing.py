@@ -8,7 +8,8 @@ from pathlib import Path
 from alibi_plugin.data import hub
 from alibi_plugin.data.options import DEFAULT_SUBWORDS, PrepareOptions
 from alibi_plugin.data.spool import Span
-from alibi_plugin.data.tokenizers import (
+from alibi_plugin.errors import UserError
+from alibi_plugin.text.tokenizers import (
     TOKENIZERS,
     Moses,
     SentencePiece,
@@ -17,8 +18,7 @@ from alibi_plugin.data.tokenizers import (
     recorded_tokenizer,
     train_sentencepiece,
 )
-from alibi_plugin.errors import UserError
-from alibi_plugin.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
+from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
 
 SAMPLE_BYTES = 32 * 2**20  # of the train split, to train SentencePiece on
 

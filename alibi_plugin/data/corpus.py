@@ -2,22 +2,18 @@
 
 import json
 import logging
-from collections.abc import Iterable
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fairseq.data.data_utils import load_indexed_dataset
-from fairseq.data.indexed_dataset import MMapIndexedDataset
 
-from alibi_plugin.data.binarizing import symbol_ids
-from alibi_plugin.data.containers import files_in
-from alibi_plugin.data.documents import Reader
-from alibi_plugin.data.tokenizers import Tokenizer, recorded_tokenizer
-from alibi_plugin.data.tokenizing import tokenize
 from alibi_plugin.errors import UserError
-from alibi_plugin.vocabulary import TOKENIZER_SETTINGS, Vocabulary
+from alibi_plugin.text.codec import TextCodec, TokenStream
+from alibi_plugin.text.encoding import check_encoding
+from alibi_plugin.text.tokenizers import recorded_tokenizer
+from alibi_plugin.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -25,18 +21,7 @@ MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class TokenStream:
-    name: str
-    ids: np.ndarray
-    words: int | None = None  # of the text behind it, where that is known and its words were split
-    size: int | None = None  # the same, in bytes
-
-    def head(self, tokens: int | None) -> "TokenStream":
-        return self if tokens is None or tokens >= len(self.ids) else TokenStream(self.name, self.ids[:tokens])
-
-
-def first_shard(data: str | Path) -> Path:
+def first_shard(data: str | PathLike[str]) -> Path:
     """Where fairseq looks for the dictionary and the valid and test splits."""
     return Path(data) if Path(data).exists() else Path(str(data).split(":")[0])
 
@@ -56,6 +41,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def read_split(folder: Path, split: str) -> TokenStream:
+    from fairseq.data.data_utils import load_indexed_dataset
+    from fairseq.data.indexed_dataset import MMapIndexedDataset
+
     vocabulary = Vocabulary.from_folder(folder)
     dataset = load_indexed_dataset(str(folder / split), vocabulary.dictionary)
     if dataset is None:
@@ -76,52 +64,23 @@ def read_split(folder: Path, split: str) -> TokenStream:
     return TokenStream(name, ids, counts["words"], counts["bytes"])
 
 
-class TextCodec:
-    """Ordinary text to a model's token ids, and back."""
+@dataclass(frozen=True)
+class Source:
+    """A split of a prepared corpus, or a text file."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self.dictionary = vocabulary.dictionary
-        self.tokenizer: Tokenizer = recorded_tokenizer(vocabulary.files, vocabulary.origin)
-        self._recorded = TOKENIZER_SETTINGS in vocabulary.files
+    data: str | PathLike[str] | None
+    split: str = "valid"
+    text: Path | None = None
+    encoding: str | None = None
+    column: str = "text"
+    first_tokens: int | None = None
 
-    def read_file(self, path: Path, encoding: str | None = None, column: str = "text") -> TokenStream:
-        """Anything that `prepare` reads, treated as `prepare` treated the training text."""
-        reader = self._reader(encoding=encoding, column=column)
-        chunks = (chunk for file in files_in(path) for document in reader.documents(file) for chunk in document)
-        stream = self._stream(chunks, str(path))
-        reader.report()
-        return stream
+    def vocabulary(self) -> Vocabulary | None:
+        return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
 
-    def read_text(self, text: str) -> TokenStream:
-        return self._stream(self._reader().text(text, "the text"), "the text")
-
-    def prompt_ids(self, prompt: str) -> list[int]:
-        """Without an end of line, unless the prompt has one."""
-        text = "".join(Reader(pretokenized=self.tokenizer.pretokenized).text(prompt, "the prompt"))
-        tokenized = tokenize(self.tokenizer, text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n"))
-        return symbol_ids(tokenized.symbols, self.dictionary)[tokenized.ids].tolist()
-
-    def decode(self, ids: list[int]) -> str:
-        lines: list[list[str]] = [[]]
-        for token in ids:
-            if token == self.dictionary.eos():
-                lines.append([])
-            else:
-                lines[-1].append(self.dictionary[token])
-        return "\n".join(map(self.tokenizer.detokenize, lines))
-
-    def _reader(self, **options: Any) -> Reader:
-        return Reader(unwrap=self.tokenizer.unwrap, pretokenized=self.tokenizer.pretokenized, **options)
-
-    def _stream(self, chunks: Iterable[str], name: str) -> TokenStream:
-        parts, words, size = [np.zeros(0, np.int64)], 0, 0
-        for chunk in chunks:
-            tokenized = tokenize(self.tokenizer, chunk)
-            parts.append(symbol_ids(tokenized.symbols, self.dictionary)[tokenized.ids])
-            words, size = words + tokenized.words, size + tokenized.size
-        ids = np.concatenate(parts)
-        if (ids == self.dictionary.eos()).all():
-            raise UserError(f"{name} is empty; give some text to score")
-        if not self._recorded:
-            logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
-        return TokenStream(name, ids) if self.tokenizer.pretokenized else TokenStream(name, ids, words, size)
+    def tokens(self, vocabulary: Vocabulary) -> TokenStream:
+        if self.text is None:
+            return read_split(first_shard(self.data or ""), self.split).head(self.first_tokens)
+        if self.encoding is not None:
+            check_encoding(self.encoding)
+        return TextCodec(vocabulary).read_file(self.text, self.encoding, self.column).head(self.first_tokens)

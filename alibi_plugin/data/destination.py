@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from alibi_plugin.data.corpus import MANIFEST
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import sync
-from alibi_plugin.vocabulary import DICTIONARY, FILE_NAMES
+from alibi_plugin.output.files import sync
+from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES
 
 _SHARD = re.compile(r"shard\d+")
 _CORPUS_FILE = re.compile(r"(train|valid|test)\d*\.(bin|idx)|preprocess\.log|\.DS_Store")

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from alibi_plugin.data.decoding import check_encoding
-from alibi_plugin.data.documents import UNWRAP_CHOICES
-from alibi_plugin.data.tokenizers import TOKENIZERS
 from alibi_plugin.errors import UserError
+from alibi_plugin.text.documents import UNWRAP_CHOICES
+from alibi_plugin.text.encoding import check_encoding
+from alibi_plugin.text.tokenizers import TOKENIZERS
 
 DEFAULT_SUBWORDS = 8000
 MAX_SHARDS = 10_000

@@ -15,16 +15,16 @@ from alibi_plugin.data.binarizing import Draft, Drafts, write_split
 from alibi_plugin.data.choosing import choose_tokenizer, inherits_tokenizer, trained
 from alibi_plugin.data.corpus import FORMAT_VERSION, MANIFEST
 from alibi_plugin.data.destination import building
-from alibi_plugin.data.documents import Reader
 from alibi_plugin.data.options import PrepareOptions
 from alibi_plugin.data.sources import SPLITS, Sources, find_sources
 from alibi_plugin.data.spool import Span, hold_out, joined, spool
-from alibi_plugin.data.tokenizers import Tokenizer
 from alibi_plugin.data.tokenizing import Tokenized, tokenize_spans
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import write_json
-from alibi_plugin.progress import progress
-from alibi_plugin.vocabulary import DICTIONARY, Vocabulary
+from alibi_plugin.output.files import write_json
+from alibi_plugin.output.progress import progress
+from alibi_plugin.text.documents import Reader
+from alibi_plugin.text.tokenizers import Tokenizer
+from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         for text in scratch.glob("*.txt"):
             text.unlink()
         vocabulary = _vocabulary(given, numbering, drafts, tokenizer, options)
-        final_ids = numbering.final_ids(vocabulary.dictionary)
+        final_ids = numbering.final_ids(vocabulary)
         shards = [f"shard{number}" for number in range(options.shards)] if options.shards > 1 else []
         for split, draft in drafts.items():
             parts = shards if shards and split == "train" else [""]
@@ -78,7 +78,7 @@ def _given_dictionary(options: PrepareOptions) -> Vocabulary | None:
     if options.srcdict is None:
         return None
     given = Vocabulary({DICTIONARY: options.srcdict.read_bytes()}, str(options.srcdict))
-    if len(given.dictionary) == given.dictionary.nspecial:
+    if len(given.symbols) == given.dictionary.nspecial:
         raise UserError(f"--srcdict {options.srcdict} is empty; check the path")
     return given
 

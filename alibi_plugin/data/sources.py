@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from alibi_plugin.data import hub
-from alibi_plugin.data.containers import SourceFile, files_in
 from alibi_plugin.data.options import PrepareOptions
 from alibi_plugin.errors import UserError
+from alibi_plugin.text.containers import SourceFile, files_in
 
 logger = logging.getLogger(__name__)
 

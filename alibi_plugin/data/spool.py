@@ -12,10 +12,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from alibi_plugin.data.containers import SourceFile
-from alibi_plugin.data.documents import Reader
 from alibi_plugin.errors import UserError
-from alibi_plugin.progress import Advance
+from alibi_plugin.output.progress import Advance
+from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.documents import Reader
 
 logger = logging.getLogger(__name__)
 

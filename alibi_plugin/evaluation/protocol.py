@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from alibi_plugin.errors import UserError
-from alibi_plugin.limits import check_length
+from alibi_plugin.errors import UserError, check_length
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 

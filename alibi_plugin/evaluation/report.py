@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from matplotlib.axes import Axes
 
-from alibi_plugin import charts
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.tables import interval, number, print_table
+from alibi_plugin.output import charts
+from alibi_plugin.output.tables import interval, number, print_table
 
 logger = logging.getLogger(__name__)
 

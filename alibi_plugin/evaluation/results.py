@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import write_json
+from alibi_plugin.output.files import write_json
 
 FORMAT_VERSION = 1
 

@@ -8,17 +8,16 @@ from torch import Tensor
 
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.windows import plan_windows
-from alibi_plugin.models import DecodingState
-from alibi_plugin.models.decoder import AlibiDecoder
-from alibi_plugin.models.output import token_nll
-from alibi_plugin.progress import Advance
+from alibi_plugin.network import DecodingState, Transformer
+from alibi_plugin.options import EOS
+from alibi_plugin.output.progress import Advance
 
 # Small batches stay in a CPU's cache, and in memory that the allocator reuses.
 _CPU_BUDGET_BYTES = 48 * 2**20
 _MAX_CUDA_TOKENS = 2**17
 
 
-def batch_tokens_for(decoder: AlibiDecoder) -> int:
+def batch_tokens_for(decoder: Transformer) -> int:
     """How many input tokens fit the device's budget for activations."""
     weight = next(decoder.parameters())
     config = decoder.config
@@ -31,32 +30,32 @@ def batch_tokens_for(decoder: AlibiDecoder) -> int:
 
 @torch.inference_mode()
 def window_losses(
-    decoder: AlibiDecoder, ids: np.ndarray, length: int, stride: int, batch_tokens: int, ranks: Ranks, advance: Advance
+    decoder: Transformer, ids: np.ndarray, length: int, stride: int, batch_tokens: int, ranks: Ranks, advance: Advance
 ) -> np.ndarray:
     """(tokens,) nats. Ranks take the batches in turn."""
     losses = _zeros(decoder, len(ids))
     for windows in islice(plan_windows(len(ids), length, stride, batch_tokens), ranks.rank, None, ranks.size):
         inputs = _inputs(decoder, ids, windows.inputs).unfold(0, windows.width, windows.scored)  # (B, T)
         features = decoder.features(inputs, last=windows.scored)
-        losses[windows.targets] = token_nll(decoder, features.flatten(0, 1), _on_device(decoder, ids[windows.targets]))
+        losses[windows.targets] = decoder.token_nll(features.flatten(0, 1), _on_device(decoder, ids[windows.targets]))
         advance(windows.count * windows.scored * ranks.size)
     return ranks.total(losses).numpy()
 
 
 @torch.inference_mode()
 def stream_losses(
-    decoder: AlibiDecoder, ids: np.ndarray, length: int, batch_tokens: int, ranks: Ranks, advance: Advance
+    decoder: Transformer, ids: np.ndarray, length: int, batch_tokens: int, ranks: Ranks, advance: Advance
 ) -> np.ndarray:
     """(tokens,) nats from one pass, in which each layer sees the last `length` tokens."""
     losses = _zeros(decoder, len(ids))
     first, stop = (len(ids) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     state = DecodingState(decoder.num_layers, 1, window=length)
-    # Each layer looks length − 1 further back, and a rank must first read all that its tokens depend on.
-    for part in _parts(max(0, first - decoder.num_layers * (length - 1)), first, batch_tokens):
+    # A rank must first read all that its tokens depend on. Each layer looks `length` further back at most.
+    for part in _parts(max(0, first - decoder.num_layers * length), first, batch_tokens):
         decoder.features(_inputs(decoder, ids, part)[None], state, last=1)
     for part in _parts(first, stop, batch_tokens):
         features = decoder.features(_inputs(decoder, ids, part)[None], state)
-        losses[part] = token_nll(decoder, features[0], _on_device(decoder, ids[part]))
+        losses[part] = decoder.token_nll(features[0], _on_device(decoder, ids[part]))
         advance((part.stop - part.start) * ranks.size)
     return ranks.total(losses).numpy()
 
@@ -65,15 +64,15 @@ def _parts(start: int, stop: int, size: int) -> list[slice]:
     return [slice(first, min(stop, first + size)) for first in range(start, stop, size)]
 
 
-def _inputs(decoder: AlibiDecoder, ids: np.ndarray, part: slice) -> Tensor:
+def _inputs(decoder: Transformer, ids: np.ndarray, part: slice) -> Tensor:
     """Input i is token i − 1, and input 0 is </s>."""
     earlier = ids[max(0, part.start - 1) : part.stop - 1]
-    return _on_device(decoder, earlier if part.start else np.insert(earlier, 0, decoder.dictionary.eos()))
+    return _on_device(decoder, earlier if part.start else np.insert(earlier, 0, EOS))
 
 
-def _on_device(decoder: AlibiDecoder, ids: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(ids, np.int64)).to(decoder.version.device)
+def _on_device(decoder: Transformer, ids: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.array(ids, np.int64)).to(decoder.device)
 
 
-def _zeros(decoder: AlibiDecoder, tokens: int) -> Tensor:
-    return decoder.version.new_zeros(tokens, dtype=torch.promote_types(decoder.version.dtype, torch.float32))
+def _zeros(decoder: Transformer, tokens: int) -> Tensor:
+    return torch.zeros(tokens, device=decoder.device, dtype=torch.promote_types(decoder.dtype, torch.float32))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from alibi_plugin.data.corpus import TokenStream
+from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
@@ -16,10 +16,11 @@ from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import exp_mean_interval, loss_by_position
 from alibi_plugin.evaluation.windows import context_sizes
-from alibi_plugin.models.decoder import AlibiDecoder
-from alibi_plugin.models.loading import Checkpoint
+from alibi_plugin.network import Transformer
+from alibi_plugin.options import UNK
+from alibi_plugin.output.progress import progress
 from alibi_plugin.positions import position_class
-from alibi_plugin.progress import progress
+from alibi_plugin.text.codec import TokenStream
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,8 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
 class Sweep:
     """One loaded model on one text."""
 
-    name: str
-    decoder: AlibiDecoder
+    checkpoint: Checkpoint
+    decoder: Transformer
     stream: TokenStream
     protocol: Protocol
     ranks: Ranks
@@ -54,13 +55,13 @@ class Sweep:
         config = self.decoder.config
         for length in self.protocol.lengths_for(config.tokens_per_sample):
             row = Result(
-                checkpoint=self.name,
+                checkpoint=str(self.checkpoint.path),
                 position=config.position,
                 train_length=config.tokens_per_sample,
                 length=length,
                 stride=self.protocol.stride_at(length),
                 data=self.stream.name,
-                dtype=str(self.decoder.version.dtype).removeprefix("torch."),
+                dtype=str(self.decoder.dtype).removeprefix("torch."),
                 attention_window=config.attention_window,
                 interpolated_slopes=self.protocol.interpolate_slopes,
             )
@@ -81,7 +82,7 @@ class Sweep:
         total = float(losses.sum(dtype=np.float64))
         if not total / tokens < _LARGEST_EXPONENT:
             remedy = "the model has diverged" if row.dtype == "float32" else "try --dtype float32"
-            raise UserError(f"{self.name} gives no finite perplexity at length {row.length}; {remedy}")
+            raise UserError(f"{row.checkpoint} gives no finite perplexity at length {row.length}; {remedy}")
         words, size = self.stream.words, self.stream.size
         return replace(
             row,
@@ -92,7 +93,7 @@ class Sweep:
             interval=exp_mean_interval(losses),
             word_perplexity=math.exp(total / words) if words and total / words < _LARGEST_EXPONENT else None,
             bits_per_byte=total / size / math.log(2) if size else None,
-            unknown_rate=float(np.mean(self.stream.ids == self.decoder.dictionary.unk())),
+            unknown_rate=float(np.mean(self.stream.ids == UNK)),
             loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
             losses=losses,
         )

@@ -7,7 +7,7 @@ import pyarrow
 from pyarrow import parquet
 
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.files import written_aside
+from alibi_plugin.output.files import written_aside
 
 
 def write_token_log_probs(path: Path, rows: list[tuple[Result, np.ndarray, list[str]]]) -> None:

@@ -17,10 +17,10 @@ from filelock import FileLock, Timeout
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.results import Result, read_results
-from alibi_plugin.experiments.commands import Command, run_commands
-from alibi_plugin.experiments.training import Budget
-from alibi_plugin.files import write_json
-from alibi_plugin.vocabulary import DICTIONARY, Vocabulary
+from alibi_plugin.experiments.budget import Budget
+from alibi_plugin.experiments.processes import Command, run_commands
+from alibi_plugin.output.files import write_json
+from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 logger = logging.getLogger(__name__)
 

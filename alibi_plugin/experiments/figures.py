@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from alibi_plugin import charts
 from alibi_plugin.evaluation import report
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.experiments.compare import Outcome
-from alibi_plugin.files import write_json
-from alibi_plugin.tables import number, print_table
+from alibi_plugin.output import charts
+from alibi_plugin.output.files import write_json
+from alibi_plugin.output.tables import number, print_table
 
 _COST_PANELS = (
     ("training_tokens_per_second", "training: 1,000 tokens/s", 1e3),

@@ -11,8 +11,7 @@ from fairseq.models import register_model
 
 from alibi_plugin.models.config import AlibiConfig
 from alibi_plugin.models.model import AlibiLanguageModel
-
-BASE_NAME = "transformer_lm_alibi"
+from alibi_plugin.network.config import ARCHITECTURE as BASE_NAME
 
 
 def _sizes(layers: int, width: int, heads: int, feed_forward: int) -> dict[str, Any]:

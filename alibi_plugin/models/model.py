@@ -5,14 +5,15 @@ from typing import Any
 
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.distributed import fsdp_wrap
 from fairseq.models import FairseqLanguageModel
-from fairseq.models.transformer import Embedding
-from fairseq.modules import AdaptiveInput
+from fairseq.modules.quant_noise import quant_noise
 from torch import Tensor, nn
 
-from alibi_plugin.models.config import AlibiConfig, cutoffs, resolve
+from alibi_plugin.errors import UserError
+from alibi_plugin.models.config import AlibiConfig, network_config
 from alibi_plugin.models.decoder import AlibiDecoder
-from alibi_plugin.models.output import summed_nll, token_nll
+from alibi_plugin.options import PAD
 
 
 class AlibiLanguageModel(FairseqLanguageModel):
@@ -31,8 +32,12 @@ class AlibiLanguageModel(FairseqLanguageModel):
 
     @classmethod
     def from_config(cls, cfg: Any, source: Dictionary, target: Dictionary) -> "AlibiLanguageModel":
-        config = resolve(cfg, len(source))
-        return cls(AlibiDecoder(config, target, _token_embedding(config, source)))
+        decoder = AlibiDecoder(network_config(cfg, source, target), target)
+        if cfg.quant_noise_pq > 0:
+            _add_quantization_noise(decoder, cfg.quant_noise_pq, cfg.quant_noise_pq_block_size)
+        least = 0 if cfg.checkpoint_activations or cfg.offload_activations else cfg.min_params_to_wrap
+        decoder.layers = nn.ModuleList(fsdp_wrap(layer, min_num_params=least) for layer in decoder.layers)
+        return cls(decoder)
 
     def forward(self, src_tokens: Tensor, fused_target: Tensor | None = None, **kwargs: Any) -> Any:
         """Logits and extras as in stock fairseq, or, given (B, T) targets, their summed loss.
@@ -41,27 +46,20 @@ class AlibiLanguageModel(FairseqLanguageModel):
         """
         if fused_target is None:
             return super().forward(src_tokens, **kwargs)
-        features = self.decoder.features(src_tokens)
-        scored = fused_target.ne(self.decoder.padding_idx)
-        return summed_nll(self.decoder, features[scored], fused_target[scored])
+        return self.decoder.loss(src_tokens, fused_target)
 
     def target_log_probs(self, tokens: Tensor, target: Tensor) -> Tensor:
         """(B, T), zero at padded targets. Scores for `fairseq-eval-lm` without holding all the logits."""
-        scored = target.ne(self.decoder.padding_idx)
-        nll = token_nll(self.decoder, self.decoder.features(tokens)[scored], target[scored])
+        scored = target != PAD
+        nll = self.decoder.token_nll(self.decoder.features(tokens)[scored], target[scored])
         return nll.new_zeros(target.shape).masked_scatter_(scored, -nll)
 
 
-def _token_embedding(config: AlibiConfig, dictionary: Dictionary) -> nn.Module:
-    if not config.adaptive_input:
-        return Embedding(len(dictionary), config.decoder_input_dim, dictionary.pad())
-    return AdaptiveInput(
-        vocab_size=len(dictionary),
-        padding_idx=dictionary.pad(),
-        initial_dim=config.decoder_input_dim,
-        factor=config.adaptive_input_factor,
-        output_dim=config.decoder_embed_dim,
-        cutoff=cutoffs(config.adaptive_input_cutoff),
-        q_noise=config.quant_noise_pq,
-        qn_block_size=config.quant_noise_pq_block_size,
-    )
+def _add_quantization_noise(decoder: AlibiDecoder, rate: float, block: int) -> None:
+    owners = (decoder.embed_tokens, decoder.quant_noise or nn.Identity(), decoder.layers)
+    for linear in (module for owner in owners for module in owner.modules() if isinstance(module, nn.Linear)):
+        if linear.in_features % block:
+            raise UserError(
+                f"--quant-noise-pq-block-size {block} does not divide a layer's {linear.in_features} inputs"
+            )
+        quant_noise(linear, rate, block)

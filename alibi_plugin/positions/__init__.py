@@ -1,15 +1,15 @@
-"""Position methods, one a file, behind the interface in `base.py`. Needs torch alone."""
+"""Position methods, one a file, behind the interface in `base.py`. Needs no fairseq."""
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions.alibi import Alibi
-from alibi_plugin.positions.base import Position, PositionSettings
+from alibi_plugin.positions.base import LayerPosition, Place, Position, PositionSettings
 from alibi_plugin.positions.kerple import Kerple
 from alibi_plugin.positions.learned import Learned
 from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.positions.sinusoidal import Sinusoidal
 from alibi_plugin.positions.t5 import T5
 
-__all__ = ["POSITIONS", "Position", "PositionSettings", "position_class", "register_position"]
+__all__ = ["POSITIONS", "LayerPosition", "Place", "Position", "PositionSettings", "position_class", "register_position"]
 
 POSITIONS: dict[str, type[Position]] = {
     "alibi": Alibi,
@@ -31,7 +31,7 @@ def register_position(name: str, method: type[Position]) -> None:
 def position_class(name: str) -> type[Position]:
     if name not in POSITIONS:
         raise UserError(
-            f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}, "
-            "or pass the --user-dir that registers it"
+            f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}; "
+            "for your own, import its package or pass the --user-dir that registers it"
         )
     return POSITIONS[name]

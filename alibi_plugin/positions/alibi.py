@@ -16,10 +16,7 @@ class Alibi(Position):
         # Plain floats, so that `model.half()` can't round them and the state dict equals stock fairseq's.
         self.initial_slopes = settings.slopes or geometric_slopes(settings.heads)
         if len(self.initial_slopes) != settings.heads:
-            raise UserError(
-                f"--alibi-slopes has {len(self.initial_slopes)} values for {settings.heads} heads; "
-                "give one for each head"
-            )
+            raise UserError(f"got {len(self.initial_slopes)} slopes for {settings.heads} heads; give one for each head")
         # Slopes span orders of magnitude, so each learns a factor: steps suit all heads, and signs are kept.
         self.log_factor = nn.Parameter(torch.zeros(settings.heads)) if settings.trainable_slopes else None
         self.stretch = 1.0

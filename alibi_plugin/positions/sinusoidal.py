@@ -18,7 +18,7 @@ class Sinusoidal(Position):
     def __init__(self, settings: PositionSettings) -> None:
         super().__init__(settings)
         if settings.width < 4:
-            raise UserError(f"sinusoidal positions need --decoder-embed-dim 4 or more, not {settings.width}")
+            raise UserError(f"sinusoidal positions need a width of 4 or more, not {settings.width}")
 
     def embed(self, positions: Tensor) -> Tensor:
         # float32 angles, as stock fairseq has, so that its checkpoints score the same at any length.

@@ -1,0 +1,64 @@
+"""The registry of back ends, and the one that `auto` picks."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alibi_plugin.attention.backends.flex import flex_attention, flex_obstacle, flex_pays
+from alibi_plugin.attention.backends.reference import reference_attention
+from alibi_plugin.attention.backends.sdpa import sdpa_attention
+from alibi_plugin.attention.backends.trial import distrust, is_trusted
+from alibi_plugin.attention.call import Call
+from alibi_plugin.errors import UserError
+
+
+class Backend(NamedTuple):
+    run: Callable[[Call], Tensor]
+    obstacle: Callable[[Call], str | None] = lambda call: None  # why it can't do a call, if it can't
+    pays: Callable[[Call], bool] = lambda call: False  # whether `auto` should take it for a call
+    proven: bool = False  # otherwise `auto` first compares it with the reference on this machine
+
+
+# `auto` takes the last one that pays, can do the call and is trusted.
+_registry = {
+    "reference": Backend(reference_attention, proven=True),
+    "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True),
+    "flex": Backend(flex_attention, flex_obstacle, flex_pays),
+}
+BACKENDS = ("auto", *_registry)
+
+
+def register_backend(name: str, backend: Backend) -> None:
+    if name == "auto" or _registry.setdefault(name, backend) is not backend:
+        raise UserError(f"the attention back end {name!r} already exists; choose another name")
+
+
+def backend_names() -> tuple[str, ...]:
+    """`BACKENDS`, and those registered since."""
+    return ("auto", *_registry)
+
+
+def run_backend(call: Call, name: str) -> Tensor:
+    if name == "auto":
+        return _run_best(call)
+    if obstacle := _registry[name].obstacle(call):
+        raise UserError(f"the {name} attention back end can't run this: {obstacle}; use auto or sdpa")
+    return _registry[name].run(call)
+
+
+def _run_best(call: Call) -> Tensor:
+    for name, backend in reversed(_registry.items()):
+        if not backend.pays(call) or backend.obstacle(call):
+            continue
+        if backend.proven:
+            return backend.run(call)
+        try:
+            if is_trusted(name, backend.run, call):
+                return backend.run(call)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # a new shape is compiled anew, and that can fail too
+            distrust(name, call, failure)
+    raise AssertionError("sdpa takes every call")

@@ -1,0 +1,89 @@
+"""The FlexAttention back end: one compiled kernel that skips the blocks outside each head's span."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+
+from alibi_plugin.attention.bias import DecayBias, DistanceBias
+from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.reach import head_spans
+
+BLOCK = 128
+
+
+def flex_obstacle(call: Call) -> str | None:
+    if call.dropout > 0:
+        return "it has no attention dropout"
+    if isinstance(call.bias, DecayBias) or call.multiplier is not None or call.prefix:
+        return "it takes only a bias by distance"
+    if call.q.size(-1) < 16:
+        return f"it needs a head size of at least 16, not {call.q.size(-1)}"
+    if call.q.dtype == torch.float64:
+        return "it has no float64 kernel"
+    if call.trains and call.q.device.type == "cpu":
+        return "it has no backward pass on a CPU"
+    return None
+
+
+def flex_pays(call: Call) -> bool:
+    q = call.q
+    if not (q.is_cuda and q.dtype in (torch.float16, torch.bfloat16) and q.size(2) > BLOCK) or call.learns_bias:
+        return False
+    return call.bias is not None or call.padding is not None or not q.size(2) == call.k.size(2) == call.span
+
+
+def flex_attention(call: Call) -> Tensor:
+    q, k, v, bias, padding = call.q, call.for_each_head(call.k), call.for_each_head(call.v), call.bias, call.padding
+    if not torch.is_grad_enabled():  # torch goes by requires_grad alone
+        q, k, v = q.detach(), k.detach(), v.detach()
+    keys, past = k.size(2), k.size(2) - q.size(2)
+    table = bias.table[:, :keys].float().contiguous() if isinstance(bias, DistanceBias) else None
+    lowest = -math.ldexp(1, 100)  # finite, so that a padded query gives no NaN
+    padding_scores = None if padding is None else padding.float() * lowest
+    offset = torch.full((), past, device=q.device)  # a tensor, or every new length would compile anew
+
+    def add_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if table is not None:
+            score = score + table[head, (query + offset - key).abs()]
+        if padding_scores is not None:
+            score = score + padding_scores[batch, key]
+        return score
+
+    return _compiled()(q, k, v, add_bias, block_mask(q.size(2), keys, head_spans(call), q.device))
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
+    """Worked out from the blocks' corners: torch's `create_block_mask` would build all T × S entries."""
+    span, offset = torch.tensor(spans, device=device), torch.full((), keys - queries, device=device)
+    first_query = torch.arange(keys - queries, keys, BLOCK, device=device)[:, None]
+    first_key = torch.arange(0, keys, BLOCK, device=device)
+    nearest = first_query - (first_key + BLOCK - 1)
+    farthest = (first_query + BLOCK - 1) - first_key
+    touched = (farthest >= 0) & (nearest < span[:, None, None])  # (H, query blocks, key blocks)
+    full = (nearest >= 0) & (farthest < span[:, None, None])
+
+    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        distance = query + offset - key
+        return (distance >= 0) & (distance < span[head])
+
+    return flex.BlockMask.from_kv_blocks(
+        *_listed(touched & ~full), *_listed(full), BLOCK, visible, seq_lengths=(queries, keys)
+    )
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    """How many key blocks each query block has, and their numbers."""
+    chosen = blocks[None].int()
+    return chosen.sum(-1).int(), chosen.argsort(dim=-1, descending=True, stable=True).int()
+
+
+@functools.cache
+def _compiled() -> Callable[..., Tensor]:
+    # Without fullgraph, a failed compilation would quietly run the version that builds every score.
+    return torch.compile(flex.flex_attention, fullgraph=True)

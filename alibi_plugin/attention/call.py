@@ -1,0 +1,63 @@
+"""One call of attention, as every back end receives it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from alibi_plugin.attention.bias import Bias, distances
+
+
+class Call(NamedTuple):
+    q: Tensor  # (B, H, T, D)
+    k: Tensor  # (B, G, S, D). Each key head serves H / G consecutive heads.
+    v: Tensor  # (B, G, S, D)
+    bias: Bias | None = None
+    window: int | None = None
+    padding: Tensor | None = None  # (B, S). The keys and values there must be finite.
+    dropout: float = 0.0
+    key_norm: Callable[[], Tensor] | None = None  # a cache's, so that a step of generation needn't read every key
+    prefix: int = 0  # first keys that every query sees, even one that comes before them
+
+    @property
+    def span(self) -> int:
+        """The most keys that one query may see."""
+        return min(self.window or self.k.size(2), self.k.size(2))
+
+    @property
+    def multiplier(self) -> Tensor | None:
+        return None if self.bias is None else self.bias.multiplier
+
+    @property
+    def learns_bias(self) -> bool:
+        return torch.is_grad_enabled() and self.bias is not None and self.bias.requires_grad
+
+    @property
+    def trains(self) -> bool:
+        inputs = self.q.requires_grad or self.k.requires_grad or self.v.requires_grad
+        return self.learns_bias or (inputs and torch.is_grad_enabled())
+
+    def for_each_head(self, x: Tensor) -> Tensor:
+        """(B, G, …) → (B, H, …)."""
+        return x if x.size(1) == self.q.size(1) else x.repeat_interleave(self.q.size(1) // x.size(1), dim=1)
+
+    def block(self, queries: slice, keys: slice) -> tuple[Tensor, Tensor]:
+        """The queries at these places among the keys, and what to add to their scores for `keys`: the bias, or −∞.
+
+        The multiplier is in both. The second is in at least float32, and broadcasts to (B, H, queries, keys).
+        """
+        past = self.k.size(2) - self.q.size(2)
+        rows = slice(queries.start - past, queries.stop - past)
+        q, dtype = self.q[:, :, rows], torch.promote_types(self.q.dtype, torch.float32)
+        distance = distances(queries, keys, q.device)
+        added = distance.new_zeros((), dtype=dtype) if self.bias is None else self.bias.between(queries, keys).to(dtype)
+        if self.multiplier is not None:
+            factor = self.multiplier[:, :, rows, None]
+            q, added = (q * factor).to(q.dtype), added * factor.to(dtype)
+        hidden = (distance < 0) | (distance >= self.span)
+        hidden[:, : max(0, self.prefix - keys.start)] = False
+        if self.padding is not None:  # a padded query still sees itself, or its softmax would be 0/0
+            hidden = hidden | (self.padding[:, None, None, keys] & (distance != 0))
+        return q, torch.where(hidden, -math.inf, added)

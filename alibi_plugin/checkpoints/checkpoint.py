@@ -1,0 +1,149 @@
+"""From a checkpoint to a network: the plugin's own, stock `transformer_lm`'s, or the ALiBi authors'."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from alibi_plugin.checkpoints import reading
+from alibi_plugin.checkpoints.reading import State
+from alibi_plugin.errors import UserError, first_line, flag
+from alibi_plugin.network import NetworkConfig, Transformer
+from alibi_plugin.network.config import ARCHITECTURE
+from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
+from alibi_plugin.output.files import written_aside
+from alibi_plugin.positions import position_class
+from alibi_plugin.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from alibi_plugin.models import AlibiLanguageModel
+
+logger = logging.getLogger(__name__)
+
+_NOT_IN_THE_NETWORK = ("base_layers", "character_embeddings")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checked checkpoint whose weights are still on disk."""
+
+    path: Path
+    state: State
+    config: NetworkConfig
+    vocabulary: Vocabulary
+
+    @classmethod
+    def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
+        """`position` says what a checkpoint with a stock architecture is. `vocabulary` is the data's."""
+        state = reading.read_checkpoint(path)
+        flags = model_flags(state, path, position)
+        if reading.settings(state, "task").get("output_dictionary_size", -1) >= 0:
+            raise UserError(f"{path} was trained with --output-dictionary-size; score it with fairseq-eval-lm")
+        trained = reading.trained_vocabulary(state, path) or vocabulary
+        if trained is None:
+            raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
+        reading.check_vocabulary(state, path, vocabulary or trained)
+        if vocabulary is not None:
+            trained = trained.completed_by(vocabulary)
+        return cls(path, state, NetworkConfig.from_flags(flags, trained.symbols), trained)
+
+    def network(self, **changes: Any) -> Transformer:
+        """In evaluation mode, on the CPU in float32."""
+        with self._loading():
+            network = Transformer(self._config_with(changes))
+            network.load_state_dict(network_weights(_decoder_weights(self.state), network.state_dict()))
+        return network.eval()
+
+    def build(self, **changes: Any) -> "AlibiLanguageModel":
+        """The same as a fairseq model."""
+        from alibi_plugin.models.decoder import AlibiDecoder
+        from alibi_plugin.models.model import AlibiLanguageModel
+
+        with self._loading():
+            model = AlibiLanguageModel(AlibiDecoder(self._config_with(changes), self.vocabulary.dictionary))
+            model.load_state_dict(dict(self.state["model"]))
+        model.decoder.make_generation_fast_()
+        return model.eval()
+
+    def save_for_plugin(self, destination: Path) -> None:
+        """Writes it with our architecture and its vocabulary, for the stock commands and for fine-tuning."""
+        if self.state.get("args") is not None:
+            raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
+        flags = {name: value for name, value in asdict(self.config).items() if name not in NetworkConfig.NOT_FLAGS}
+        converted = self.state | {
+            "cfg": dict(self.state["cfg"]) | {"model": flags | {"_name": ARCHITECTURE}},
+            "model": self.build().state_dict(),
+            "task_state": reading.make_record(self.vocabulary),
+        }
+        with written_aside(destination) as aside, aside.open("wb") as file:
+            torch.save(converted, file)
+
+    def _config_with(self, changes: dict[str, Any]) -> NetworkConfig:
+        return replace(replace(self.config, checkpoint_activations=False, offload_activations=False), **changes)
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        try:
+            with torch.random.fork_rng(devices=[]):  # initial weights are overwritten, so they shouldn't use up seeds
+                yield
+        except RuntimeError as error:
+            if "state_dict" not in str(error):
+                raise
+            cause = first_line(RuntimeError(str(error).partition("\n")[2] or error))[:200]
+            raise UserError(f"{self.path} does not fit --position {self.config.position} ({cause})") from None
+
+
+def model_flags(state: State, path: Path, position: str | None = None) -> dict[str, Any]:
+    """What `NetworkConfig.from_flags` needs to build the network that these weights belong to."""
+    model, task = (reading.settings(state, section) for section in ("model", "task"))
+    name = str(model.get("_name"))
+    if position is not None:
+        position_class(position)
+    flags = {key: value for key, value in model.items() if value is not None and not str(value).startswith("${")}
+    flags = {key: task.get(key) for key in ("tokens_per_sample", "add_bos_token", "max_target_positions")} | flags
+    if not (name.startswith(ARCHITECTURE) and "position" in flags):
+        flags = _from_stock(flags, path, name) | _stock_position(state, path, position)
+    elif position not in (None, flags["position"]):
+        raise UserError(f"{path} was trained with --position {flags['position']}; drop --position {position}")
+    weights = _decoder_weights(state)
+    # A run with --decoder-layers-to-keep records the layers that it started from.
+    flags["decoder_layers"] = len({key.split(".")[1] for key in weights if key.startswith("layers.")})
+    return flags | ({"no_decoder_final_norm": True} if predates_final_norm(weights) else {})
+
+
+def _decoder_weights(state: State) -> dict[str, torch.Tensor]:
+    return {name.removeprefix("decoder."): value for name, value in state["model"].items()}
+
+
+def _from_stock(flags: dict[str, Any], path: Path, name: str) -> dict[str, Any]:
+    """With the defaults that fairseq fills in when it loads such a model."""
+    from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY
+
+    if ARCH_MODEL_NAME_REGISTRY.get(name) != "transformer_lm":
+        raise UserError(f"{path} holds a {name} model; only transformer_lm and {ARCHITECTURE} can be used")
+    ARCH_CONFIG_REGISTRY[name](stock := Namespace(**flags))
+    for option in _NOT_IN_THE_NETWORK:
+        if getattr(stock, option, None):
+            raise UserError(f"{path} was trained with {flag(option)}; score it with fairseq-eval-lm")
+    return vars(stock) | {"post_norm": not getattr(stock, "decoder_normalize_before", False)}
+
+
+def _stock_position(state: State, path: Path, position: str | None) -> dict[str, Any]:
+    recorded = reading.stock_position(reading.settings(state, "model"))
+    if reading.is_from_authors_fork(state):
+        if position is None:
+            raise UserError(
+                f"{path} comes from the ALiBi authors' code, which does not record the position method; "
+                "pass --position alibi (or sinusoidal for their baseline)"
+            )
+    elif position not in (None, recorded):
+        logger.warning("%s was saved as a %s model, and is read as %s", path, recorded, position)
+    position = position or recorded
+    return {"position": position} | (
+        {} if position_class(position).learns_embeddings else {"max_target_positions": None}
+    )

@@ -1,0 +1,148 @@
+"""Reading a checkpoint safely, and what the plugin records in one."""
+
+import argparse
+import pickle
+import pkgutil
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
+
+FORMAT_VERSION = 1
+RECORD = "alibi_plugin"  # our key in the checkpoint's "task_state", which stock fairseq carries and ignores
+
+State = dict[str, Any]
+
+# What fairseq 0.10 to 0.12 puts in a checkpoint besides tensors and plain values, and where that is now.
+_METERS = ("AverageMeter", "StopwatchMeter", "TimeMeter")
+_ALLOWED = {f"fairseq.meters.{meter}": f"fairseq.logging.meters.{meter}" for meter in _METERS} | {
+    name: name
+    for name in (
+        *(f"fairseq.logging.meters.{meter}" for meter in _METERS),
+        *("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig", "omegaconf.nodes.AnyNode"),
+        *("omegaconf.base.ContainerMetadata", "omegaconf.base.Metadata"),
+        *(
+            "argparse.Namespace",
+            "typing.Any",
+            "collections.defaultdict",
+            "builtins.dict",
+            "builtins.list",
+            "builtins.int",
+        ),
+    )
+}
+
+
+def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State:
+    """Loads tensors, plain values and a few listed classes. `verify` also checks every byte's checksum."""
+    if not path.is_file():
+        hint = "name a .pt file in it" if path.is_dir() else "check the path"
+        raise UserError(f"the checkpoint {path} is not a file; {hint}")
+    try:
+        state = _load(path, verify, mmap)
+    except (MemoryError, PermissionError):
+        raise
+    except Exception as error:  # a damaged file can raise nearly any type
+        if "allocate memory" in str(error):
+            raise
+        raise UserError(_why_unreadable(path, error)) from None
+    if not isinstance(state, dict) or "model" not in state or not (state.get("cfg") or state.get("args")):
+        raise UserError(f"{path} is not a fairseq checkpoint; give a file written by fairseq-train")
+    if (version := _record(state).get("format_version", 0)) > FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
+    return state
+
+
+def settings(state: State, section: str) -> dict[str, Any]:
+    """One section of the training config, such as "model". Old checkpoints have one flat set of arguments."""
+    if state.get("args") is not None:
+        flat = vars(state["args"])
+        return flat | {"_name": flat.get("arch" if section == "model" else section)}
+    values = state["cfg"][section] or {}
+    return dict(vars(values) if isinstance(values, argparse.Namespace) else values)
+
+
+def is_from_authors_fork(state: State) -> bool:
+    """Their code names a stock architecture, but its model config has a key that stock fairseq's lacks."""
+    if state.get("args") is not None or isinstance(state["cfg"]["model"], argparse.Namespace):
+        return False
+    model = settings(state, "model")
+    return "max_tokens" in model and str(model.get("_name")).startswith("transformer_lm")
+
+
+def stock_position(model: dict[str, Any]) -> str:
+    """The position method that stock `transformer_lm` builds from these settings."""
+    if model.get("no_token_positional_embeddings"):
+        return "none"
+    return "learned" if model.get("decoder_learned_pos") else "sinusoidal"
+
+
+def make_record(vocabulary: Vocabulary) -> dict[str, Any]:
+    return {RECORD: {"format_version": FORMAT_VERSION, "files": vocabulary.files}}
+
+
+def trained_vocabulary(state: State, path: Path) -> Vocabulary | None:
+    """The one recorded in the checkpoint, or else the one that lies beside it."""
+    if files := _record(state).get("files"):
+        return Vocabulary({name: files[name] for name in FILE_NAMES if name in files}, str(path))
+    return Vocabulary.from_folder(path.parent) if (path.parent / DICTIONARY).is_file() else None
+
+
+def check_vocabulary(state: State, path: Path, vocabulary: Vocabulary) -> None:
+    if trained := trained_vocabulary(state, path):
+        trained.check_same_as(vocabulary)
+    embedding = re.compile(r"decoder\.embed_tokens\.(embeddings\.\d+\.0\.)?weight")
+    words = sum(len(weight) for name, weight in state["model"].items() if embedding.fullmatch(name))
+    if words and words != len(vocabulary.symbols):
+        raise UserError(
+            f"the dictionary {vocabulary.origin} has {len(vocabulary.symbols):,} words, and {path} was "
+            f"trained with {words:,}; use the dict.txt of the model's training data"
+        )
+
+
+def _record(state: State) -> dict[str, Any]:
+    return (state.get("task_state") or {}).get(RECORD, {})
+
+
+def _load(path: Path, verify: bool, mmap: bool) -> Any:
+    zipped = zipfile.is_zipfile(path)
+    if zipped and verify:
+        with zipfile.ZipFile(path) as archive:  # torch writes these checksums but never reads them
+            if any(member.CRC for member in archive.infolist()) and archive.testzip():
+                raise zipfile.BadZipFile
+    with path.open("rb") as file:
+        # Only what it names is imported, so that our own checkpoints open without fairseq.
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if zipped else _ALLOWED
+        allowed: list[Any] = [(pkgutil.resolve_name(_ALLOWED[name]), name) for name in named if name in _ALLOWED]
+        file.seek(0)
+        mmap = mmap and zipped and _is_utf8(path)  # torch can't map a file with any other name
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path if mmap else file, map_location="cpu", weights_only=True, mmap=mmap)
+
+
+def _is_utf8(path: Path) -> bool:
+    return not re.search("[\udc80-\udcff]", str(path))
+
+
+def _why_unreadable(path: Path, error: Exception) -> str:
+    if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
+        return f"{path} holds a {found[1]}, and loading that could run code; save it again without that object"
+    intact = _newest_intact(path)
+    remedy = f"the newest intact checkpoint beside it is {intact}" if intact else "restore it from a copy"
+    return f"{path} is damaged or not a checkpoint; {remedy}"
+
+
+def _newest_intact(damaged: Path) -> Path | None:
+    others = [path for path in damaged.parent.glob("checkpoint*.pt") if path != damaged and path.is_file()]
+    for path in sorted(others, key=lambda path: path.stat().st_mtime, reverse=True):
+        try:
+            _load(path, verify=True, mmap=True)
+        except Exception:
+            continue
+        return path
+    return None

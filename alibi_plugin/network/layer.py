@@ -1,0 +1,168 @@
+"""The one transformer layer, which the language model, the probes and `inspect` all run.
+
+Weights are registered and drawn in stock fairseq's order. Optimizer states go by that order, and seeds by the draws.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from alibi_plugin.attention import Bias, Call, KeyValueCache
+from alibi_plugin.attention.dropout import Dropout
+from alibi_plugin.attention.functional import run_attention
+from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
+from alibi_plugin.positions import LayerPosition, Place, Position
+from alibi_plugin.positions.applying import placed, rotated, shared_bias
+
+# Outside training, the feed-forward block takes this many hidden values at a time.
+_FEED_FORWARD_ELEMENTS = {"cpu": 2**21, "cuda": 2**27}
+
+Observer = Callable[[Call], None]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all layers share in one forward pass."""
+
+    method: Position
+    bias: Bias | None  # the method's, for layers without a part of their own
+    positions: Tensor  # (B, T): how many real tokens precede each
+    start: int = 0  # how many tokens came before these, padding included
+    padding: Tensor | None = None  # (B, start + T)
+    window: int | None = None
+    prefix: int = 0
+    observer: Observer | None = None  # is shown each layer's call of attention
+
+    @classmethod
+    def whole(
+        cls, method: Position, x: Tensor, window: int | None = None, prefix: int = 0, observer: Observer | None = None
+    ) -> "Context":
+        """For (B, T, C) inputs with no padding and no earlier tokens."""
+        positions = torch.arange(x.size(1), device=x.device).expand(len(x), -1)
+        return cls(method, shared_bias(method, x.size(1), x), positions, 0, None, window, prefix, observer)
+
+
+def visible_keys(start: int, time: int, window: int | None) -> int:
+    """S for T tokens that follow `start` others."""
+    return time + (start if window is None else min(start, window - 1))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        width, self.head_size, self.backend = config.width, config.width // config.heads, config.attention_backend
+        self.k_proj = nn.Linear(width, config.key_heads * self.head_size)
+        self.v_proj = nn.Linear(width, config.key_heads * self.head_size)
+        self.q_proj = nn.Linear(width, width)
+        self.out_proj = nn.Linear(width, width)
+        for projection in (self.k_proj, self.v_proj, self.q_proj):
+            nn.init.xavier_uniform_(projection.weight, gain=2**-0.5)
+        nn.init.xavier_uniform_(self.out_proj.weight)
+        nn.init.zeros_(self.out_proj.bias)
+        self.dropout = Dropout(config.attention_dropout)
+        self.key_shift = nn.Linear(width, config.key_heads, bias=False) if config.key_shift else None
+        self.q_gain = nn.Parameter(torch.ones(config.heads, self.head_size)) if config.qk_norm else None
+        self.k_gain = nn.Parameter(torch.ones(config.key_heads, self.head_size)) if config.qk_norm else None
+        self.position: LayerPosition | None = None  # see Position.for_layer
+
+    def forward(
+        self, x: Tensor, context: Context, cache: KeyValueCache | None = None, last: int | None = None
+    ) -> Tensor:
+        """(B, T, C) → (B, last, C)."""
+        last = last or x.size(1)
+        q = self._heads(self.q_proj(_tail(x, last) if self.position is None else x))
+        k, v = self._heads(self.k_proj(x)), self._heads(self.v_proj(x))
+        if self.key_shift is not None:
+            k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], context.padding, cache)
+        if self.q_gain is not None and self.k_gain is not None:
+            q, k = _normalised(q, self.q_gain), _normalised(k, self.k_gain)
+        q, k, bias = self._with_position(x, q, k, context, cache, last)
+        if cache is not None:
+            k, v = cache.extend(k, v, context.window)
+        padding = None if context.padding is None else _tail(context.padding, k.size(2))
+        key_norm = None if cache is None else cache.key_norm
+        call = Call(q, k, v, bias, context.window, padding, self.dropout.active_rate, key_norm, context.prefix)
+        if context.observer is not None:
+            context.observer(call)
+        return self.out_proj(run_attention(call, self.backend).transpose(1, 2).flatten(2))
+
+    def _heads(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_size)).transpose(1, 2)  # (B, heads, T, D)
+
+    def _with_position(
+        self, x: Tensor, q: Tensor, k: Tensor, context: Context, cache: KeyValueCache | None, last: int
+    ) -> tuple[Tensor, Tensor, Bias | None]:
+        if self.position is None:
+            real = None if context.padding is None else context.positions
+            q = rotated(context.method, q, context.start + x.size(1) - last, real)
+            return q, rotated(context.method, k, context.start, real), context.bias
+        place = Place(context.positions, visible_keys(context.start, x.size(1), context.window), cache, context.window)
+        q, k, bias = placed(self.position, x, q, k, place)
+        if bias is not None and bias.multiplier is not None:
+            bias = replace(bias, multiplier=_tail(bias.multiplier, last, dim=2))
+        return _tail(q, last, dim=2), k, bias
+
+
+class Layer(nn.Module):
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__()
+        self.config, self.activation = config, ACTIVATIONS[config.activation_fn]
+        self.self_attn = SelfAttention(config)
+        self.self_attn_layer_norm = config.new_norm()
+        self.fc1 = nn.Linear(config.width, config.decoder_ffn_embed_dim)
+        self.fc2 = nn.Linear(config.decoder_ffn_embed_dim, config.width)
+        self.final_layer_norm = config.new_norm()
+        self.fc_gated = nn.Linear(config.width, config.decoder_ffn_embed_dim) if config.gated_ffn else None
+        self.dropout, self.activation_dropout = Dropout(config.dropout), Dropout(config.activation_dropout)
+
+    def forward(
+        self, x: Tensor, context: Context, cache: KeyValueCache | None = None, last: int | None = None
+    ) -> Tensor:
+        """(B, T, C) → (B, last, C)."""
+        offload = self.config.offload_activations
+        if not ((offload or self.config.checkpoint_activations) and torch.is_grad_enabled() and cache is None):
+            return self._blocks(x, context, cache, last)
+        with torch.autograd.graph.save_on_cpu(pin_memory=x.is_cuda) if offload else nullcontext():
+            return checkpoint(self._blocks, x, context, None, last, use_reentrant=False)
+
+    def _blocks(self, x: Tensor, context: Context, cache: KeyValueCache | None, last: int | None) -> Tensor:
+        post_norm = self.config.post_norm
+        attended = self.self_attn(x if post_norm else self.self_attn_layer_norm(x), context, cache, last)
+        x = _tail(x, attended.size(1)) + self.dropout(attended)
+        x = self.self_attn_layer_norm(x) if post_norm else x
+        rows = max(1, _FEED_FORWARD_ELEMENTS.get(x.device.type, 2**21) // self.config.decoder_ffn_embed_dim)
+        flat = x.flatten(0, 1)  # a 3-D product is a view, and changing that in place costs a copy in training
+        if self.training or len(flat) <= rows:
+            return self._feed_forward(flat).view_as(x)
+        return torch.cat([self._feed_forward(part) for part in flat.split(rows)]).view_as(x)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        inputs = x if self.config.post_norm else self.final_layer_norm(x)
+        hidden = self.activation(self.fc1(inputs))
+        if self.fc_gated is not None:
+            hidden = hidden * self.fc_gated(inputs)
+        x = x + self.dropout(self.fc2(self.activation_dropout(hidden)))
+        return self.final_layer_norm(x) if self.config.post_norm else x
+
+
+def _shifted(k: Tensor, share: Tensor, padding: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+    """Mixes a `share` of the previous token's key into each, so that one layer can find what followed a token."""
+    time = k.size(2)
+    own = k if padding is None else k.masked_fill(padding[:, None, -time:, None], 0)
+    recent = own if cache is None else cache.slots["unshifted keys"].extend(own, window=2)
+    previous = F.pad(recent[:, :, :-1], (0, 0, time + 1 - recent.size(2), 0))
+    return torch.lerp(k, previous, share)
+
+
+def _normalised(x: Tensor, gain: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=NORM_EPSILON) * gain[:, None].to(x.dtype)
+
+
+def _tail(x: Tensor, count: int, dim: int = 1) -> Tensor:
+    # Slicing would cost a copy in the backward pass even when it keeps everything.
+    return x if count == x.size(dim) else x.narrow(dim, x.size(dim) - count, count)

@@ -1,0 +1,128 @@
+"""Greedy, sampled and beam decoding of a batch of prompts."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.network.state import DecodingState
+from alibi_plugin.network.transformer import Transformer
+from alibi_plugin.options import BOS, EOS, PAD, Decoding
+
+_PROMPT_TOKENS_AT_ONCE = 2**13
+
+
+@torch.inference_mode()
+def generate(decoder: Transformer, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
+    """The new token ids of each prompt. Up to rounding, they don't depend on the other prompts."""
+    decoder.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
+    generated: dict[int, list[int]] = {}
+    for rows in _alike_in_length(prompts, decoding.max_new_tokens):
+        generated.update(zip(rows, _generate_batch(decoder, [prompts[row] for row in rows], decoding), strict=True))
+    return [generated[row] for row in range(len(prompts))]
+
+
+def _alike_in_length(prompts: list[list[int]], new_tokens: int) -> Iterator[list[int]]:
+    """Batches in which padding at most doubles the work for any prompt."""
+    rows: list[int] = []
+    for row in sorted(range(len(prompts)), key=lambda row: len(prompts[row])):
+        if rows and len(prompts[row]) > 2 * len(prompts[rows[0]]) + max(64, new_tokens):
+            yield rows
+            rows = []
+        rows.append(row)
+    if rows:
+        yield rows
+
+
+def _generate_batch(decoder: Transformer, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
+    state = DecodingState(decoder.num_layers, len(prompts))
+    features = _read_prompts(decoder, prompts, state)
+    search = _Search(decoder, decoding, len(prompts))
+    for step in range(decoding.max_new_tokens):
+        parents, tokens = search.step(search.log_probs(features))
+        if step + 1 == decoding.max_new_tokens or (decoding.stop_at_newline and search.finished.all()):
+            break
+        if decoding.beam > 1:
+            state.reorder(parents)
+        features = decoder.features(tokens[:, None], state)
+    return search.best()
+
+
+def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: DecodingState) -> Tensor:
+    """(B, 1, C) features of each prompt's last token. Padding goes on the left, so that all end together."""
+    start = BOS if decoder.config.add_bos_token else EOS
+    rows = [torch.tensor([start, *prompt], device=decoder.device) for prompt in prompts]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=PAD, padding_side="left")
+    for part in tokens.split(max(1, _PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
+        features = decoder.features(part, state, last=1)
+    return features
+
+
+class _Search:
+    """Rows are prompts at first, and then prompts × beams."""
+
+    def __init__(self, decoder: Transformer, decoding: Decoding, prompts: int) -> None:
+        self._decoder, self._decoding, self._prompts = decoder, decoding, prompts
+        device = decoder.device
+        self._never = torch.tensor([BOS, PAD, *decoder.config.fillers], device=device)
+        # A generator for each prompt, so that batching does not change what is drawn.
+        self._generators = [torch.Generator().manual_seed(decoding.seed % 2**63) for _ in range(prompts)]
+        self._scores = torch.zeros(prompts, dtype=torch.float64, device=device)
+        self._lengths = torch.zeros(prompts, dtype=torch.int64, device=device)
+        self.finished = torch.zeros(prompts, dtype=torch.bool, device=device)
+        self._steps: list[tuple[Tensor, Tensor]] = []
+
+    def log_probs(self, features: Tensor) -> Tensor:
+        """(rows, V). A finished row can only repeat its line end, at no cost."""
+        log_probs = self._decoder.log_probs(features[:, 0])
+        if log_probs.isnan().any():
+            raise UserError("the model's probabilities are not finite; it has diverged, or needs float32")
+        log_probs = log_probs.float().index_fill_(1, self._never, -math.inf)
+        if self._decoding.stop_at_newline:
+            log_probs[self.finished] = -math.inf
+            log_probs[self.finished, EOS] = 0
+        return log_probs
+
+    def step(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each new row's parent row, and its next token."""
+        rows, words = log_probs.shape
+        if self._decoding.samples:
+            parents, tokens = torch.arange(rows, device=log_probs.device), self._draw(log_probs)
+        else:
+            totals = (self._scores[:, None] + log_probs).view(self._prompts, -1)
+            chosen = totals.topk(min(self._decoding.beam, totals.size(1))).indices
+            first_rows = torch.arange(0, rows, rows // self._prompts, device=log_probs.device)
+            parents, tokens = (first_rows[:, None] + chosen // words).flatten(), (chosen % words).flatten()
+        self._scores = self._scores[parents] + log_probs[parents, tokens]
+        self._lengths = self._lengths[parents] + ~self.finished[parents]
+        self.finished = (tokens == EOS) & self._decoding.stop_at_newline
+        self._steps.append((parents, tokens))
+        return parents, tokens
+
+    def best(self) -> list[list[int]]:
+        """For each prompt, the row with the highest log-probability per token, without a final line end."""
+        per_token = (self._scores / self._lengths).view(self._prompts, -1)
+        rows = per_token.argmax(1) + torch.arange(self._prompts, device=per_token.device) * per_token.size(1)
+        lengths = (self._lengths - self.finished.long())[rows].tolist()
+        backwards = []
+        for parents, tokens in reversed(self._steps):
+            backwards.append(tokens[rows])
+            rows = parents[rows]
+        sequences = torch.stack(backwards[::-1], dim=1).tolist()
+        return [sequence[:length] for sequence, length in zip(sequences, lengths, strict=True)]
+
+    def _draw(self, log_probs: Tensor) -> Tensor:
+        decoding = self._decoding
+        best = log_probs.amax(1, keepdim=True)
+        weights, tokens = ((log_probs - best).double() / (decoding.temperature or 1)).exp(), None
+        if decoding.top_k or decoding.top_p:
+            weights, tokens = weights.topk(min(decoding.top_k or weights.size(1), weights.size(1)))
+        if decoding.top_p:
+            weights *= weights.cumsum(1) - weights < decoding.top_p * weights.sum(1, keepdim=True)
+        cumulative = weights.cumsum(1)
+        uniform = torch.stack([torch.rand(1, generator=each, dtype=torch.float64) for each in self._generators])
+        drawn = torch.searchsorted(cumulative, uniform.to(weights.device) * cumulative[:, -1:], right=True)
+        return (drawn if tokens is None else tokens.gather(1, drawn)).squeeze(1)

@@ -1,0 +1,41 @@
+"""What a model remembers between the steps of generation or streaming."""
+
+import torch
+from torch import Tensor
+
+from alibi_plugin.attention import KeyValueCache
+
+
+class DecodingState:
+    def __init__(self, layers: int, batch: int, window: int | None = None) -> None:
+        self.caches = [KeyValueCache() for _ in range(layers)]
+        self.window = window  # narrows the model's own attention window
+        self.length = 0  # tokens so far, padding included
+        self.padding: Tensor | None = None  # (B, length), if there was any
+        self._padded: Tensor | int = 0  # (B, 1): its count
+        # The tokens between two reorders are one stretch. Rows with the same author of a stretch share its tokens.
+        self._authors = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, stretches)
+        self._starts = [0]
+
+    def advance(self, padding: Tensor) -> Tensor | int:
+        """Notes a step's (B, T) tokens, true at padding. Returns how many real tokens came before them."""
+        before = self.length - self._padded
+        if self.padding is not None or padding.any():
+            past = padding.new_zeros(len(padding), self.length) if self.padding is None else self.padding
+            self.padding = torch.cat([past, padding], dim=1)
+            self._padded = self._padded + padding.sum(1, keepdim=True)
+        self.length += padding.size(1)
+        return before
+
+    def reorder(self, order: Tensor) -> None:
+        """Row i continues old row order[i]. Beams share all but their last few tokens, and only those are copied."""
+        authors, first_difference = self._authors[order.cpu()], 0
+        if len(authors) == len(self._authors):
+            differing = (authors != self._authors).any(0).nonzero()
+            first_difference = self._starts[int(differing[0])] if len(differing) else self.length
+        for cache in self.caches:
+            cache.reorder(order, differing=self.length - first_difference)
+        self._authors = torch.cat([authors, torch.arange(len(authors), dtype=torch.int32)[:, None]], dim=1)
+        self._starts.append(self.length)
+        if self.padding is not None and isinstance(self._padded, Tensor):
+            self.padding, self._padded = self.padding[order], self._padded[order]

@@ -1,0 +1,188 @@
+"""The whole language model: embeddings, layers and the output."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from alibi_plugin.attention.dropout import Dropout
+from alibi_plugin.errors import UserError
+from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_embedding
+from alibi_plugin.network.config import NetworkConfig
+from alibi_plugin.network.layer import Context, Layer, Observer, SelfAttention, visible_keys
+from alibi_plugin.network.loss import Choice, linear_nll, log_softmax, summed_linear_nll
+from alibi_plugin.network.state import DecodingState
+from alibi_plugin.options import PAD
+from alibi_plugin.positions import Position
+from alibi_plugin.positions.applying import embedded, shared_bias
+
+
+class Transformer(nn.Module):
+    """Token 1 is padding. As in `Layer`, the order of the weights is stock fairseq's."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        nn.Module.__init__(self)  # by name, since the fairseq adapter puts another base class behind this one
+        self.config, width = config, config.width
+        self.embed_tokens: Any = _token_embedding(config)
+        plain_input = not config.adaptive_input
+        self.quant_noise = nn.Linear(width, width, False) if plain_input and config.quant_noise_pq > 0 else None
+        self.project_in_dim = _projection(config.input_width, width) if plain_input else None
+        self.layernorm_embedding = config.new_norm() if config.layernorm_embedding else None
+        self.dropout = Dropout(config.dropout)
+        layers = [Layer(config) for _ in range(config.decoder_layers)]
+        self.layers = nn.ModuleList(layers)
+        self.layer_norm = None if config.post_norm or config.no_decoder_final_norm else config.new_norm()
+        self.project_out_dim = _projection(width, config.output_width)
+        self.adaptive_softmax: AdaptiveSoftmax | None = None
+        if config.adaptive_softmax_cutoff is None:
+            self.output_projection = _output_projection(config, self.embed_tokens)
+        else:
+            self.adaptive_softmax = AdaptiveSoftmax(config, self.embed_tokens)
+        # Last, so that one seed gives every method the same other weights.
+        self.embed_positions = config.new_position()
+        give_parts(self.embed_positions, (layer.self_attn for layer in layers))
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.parameters()).dtype
+
+    def forward(self, tokens: Tensor, state: DecodingState | None = None) -> Tensor:
+        """(B, T) tokens → (B, T, V) log-probabilities of the next."""
+        return self.log_probs(self.features(tokens, state))
+
+    def loss(self, tokens: Tensor, target: Tensor) -> Tensor:
+        """The summed nats of the (B, T) targets that are not padding, without ever holding all the logits."""
+        scored = target != PAD
+        return self.summed_nll(self.features(tokens)[scored], target[scored])
+
+    def features(
+        self,
+        tokens: Tensor,
+        state: DecodingState | None = None,
+        last: int | None = None,
+        hiddens: list[Tensor] | None = None,
+        observer: Observer | None = None,
+    ) -> Tensor:
+        """(B, T) tokens → (B, last, C) inputs of the output layer.
+
+        With a `state`, the tokens continue those it has seen. The top layer computes only the `last` positions.
+        The embeddings and each layer's output are appended to `hiddens`.
+        """
+        padding, start = tokens == PAD, state.length if state else 0
+        earlier = state.advance(padding) if state else 0
+        positions = ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0)
+        x = self._embed(tokens, positions)
+        window = min(filter(None, [self.config.attention_window, state.window if state else None]), default=None)
+        bias = shared_bias(self.embed_positions, visible_keys(start, tokens.size(1), window), x)
+        hidden = state.padding if state else _padding_before_tokens(padding)
+        context = Context(self.embed_positions, bias, positions, start, hidden, window, observer=observer)
+        for index, layer in self._kept_layers():
+            if hiddens is not None:
+                hiddens.append(x)
+            x = layer(
+                x, context, state.caches[index] if state else None, last if index == self.num_layers - 1 else None
+            )
+        if hiddens is not None:
+            hiddens.append(x)
+        x = _optionally(self.project_out_dim, _optionally(self.layer_norm, x))
+        return x[:, -last:] if last and last < x.size(1) else x  # LayerDrop may have left the top layer out
+
+    def log_probs(self, features: Tensor) -> Tensor:
+        """(…, C) → (…, V), in at least float32."""
+        if self.adaptive_softmax is not None:
+            return self.adaptive_softmax.log_probs(features)
+        return log_softmax(self.output_projection(features))
+
+    @torch.no_grad()
+    def token_nll(self, features: Tensor, target: Tensor) -> Tensor:
+        """(N, C) features and (N,) targets → (N,) nats."""
+        nll = features.new_zeros(len(target), dtype=torch.promote_types(features.dtype, torch.float32))
+        for choice in self._choices(features, target):
+            nll[choice.tokens] += linear_nll(choice.x, choice.weight, choice.target)
+        return nll
+
+    def summed_nll(self, features: Tensor, target: Tensor) -> Tensor:
+        """The sum of `token_nll`, with gradients."""
+        choices = self._choices(features, target)
+        return torch.stack([summed_linear_nll(each.x, each.weight, each.target) for each in choices]).sum()
+
+    def check_length(self, length: int) -> None:
+        limit = self.embed_positions.max_length
+        if limit is not None and length > limit:
+            raise UserError(
+                f"--position {self.config.position} has a table of {limit} positions and can't take {length} "
+                f"tokens; use at most {limit}, or train with a larger --max-target-positions"
+            )
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        if self.embed_positions.max_length is not None:
+            self.check_length(int(positions.max()) + 1)
+        with torch.autocast(tokens.device.type, enabled=False):  # the residual stream keeps the weights' precision
+            x = self.embed_tokens(tokens) * (1.0 if self.config.no_scale_embedding else math.sqrt(self.config.width))
+        x = _optionally(self.project_in_dim, _optionally(self.quant_noise, x))
+        if (added := embedded(self.embed_positions, positions)) is not None:
+            x = x + added.to(x.dtype)
+        return self.dropout(_optionally(self.layernorm_embedding, x))
+
+    def _kept_layers(self) -> Iterator[tuple[int, nn.Module]]:
+        """All, except under LayerDrop (Fan et al., arXiv 1909.11556)."""
+        if not (self.training and self.config.decoder_layerdrop):
+            return enumerate(self.layers)
+        kept = torch.rand(self.num_layers) > self.config.decoder_layerdrop
+        return ((index, layer) for index, layer in enumerate(self.layers) if kept[index])
+
+    def _choices(self, features: Tensor, target: Tensor) -> Iterable[Choice]:
+        if self.adaptive_softmax is None:
+            return [Choice(features, self.output_projection.weight, target, slice(None))]
+        return self.adaptive_softmax.choices(self.adaptive_softmax.dropout(features), target)
+
+
+def give_parts(method: Position, attentions: Iterable[SelfAttention]) -> None:
+    for index, attention in enumerate(attentions):
+        attention.position = method.for_layer(index)
+
+
+def _token_embedding(config: NetworkConfig) -> Any:
+    if config.adaptive_input:
+        return AdaptiveInput(config)
+    embedding = nn.Embedding(config.vocabulary, config.input_width, PAD)
+    draw_embedding(embedding)
+    return embedding
+
+
+def _projection(inputs: int, outputs: int) -> nn.Linear | None:
+    if inputs == outputs:
+        return None
+    projection = nn.Linear(inputs, outputs, bias=False)
+    nn.init.xavier_uniform_(projection.weight)
+    return projection
+
+
+def _output_projection(config: NetworkConfig, embedding: Any) -> nn.Linear:
+    shared = config.share_decoder_input_output_embed
+    words = config.vocabulary if shared else config.output_vocabulary or config.vocabulary
+    projection = nn.Linear(config.output_width, words, bias=False)
+    if shared:
+        projection.weight = embedding.weight
+    else:
+        nn.init.normal_(projection.weight, std=config.output_width**-0.5)
+    return projection
+
+
+def _optionally(module: nn.Module | None, x: Tensor) -> Tensor:
+    return x if module is None else module(x)
+
+
+def _padding_before_tokens(padding: Tensor) -> Tensor | None:
+    """No token can see padding that comes after it, so fairseq's right-padded batches need no mask."""
+    return padding if torch.any(padding[:, :-1] & ~padding[:, 1:]) else None

@@ -1,0 +1,83 @@
+"""The look that all plots share."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.output.files import check_writable, write_bytes
+
+FORMATS = (".png", ".svg", ".pdf")
+
+# Okabe and Ito's colours, which readers with colour blindness can tell apart, and two more.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#000000", "#882255")
+MARKERS = "os^vDPX*h"
+
+_STYLE: dict[Any, Any] = {
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.markersize": 4.5,
+    "svg.fonttype": "none",
+    "text.parse_math": False,  # a $ in a user's file name stays a $
+}
+
+
+def check_plot_path(path: Path, flag: str = "--plot") -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise UserError(f"{flag} {path} has no known format; end the name with {', '.join(FORMATS)}")
+    check_writable(path, flag)
+
+
+@contextmanager
+def chart(path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2)) -> Iterator[list[Axes]]:
+    """Yields a row of axes, and saves the figure when they are drawn."""
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=size, dpi=130, layout="constrained")
+        yield list(figure.subplots(1, panels, squeeze=False)[0])
+        image = io.BytesIO()
+        figure.savefig(image, format=path.suffix[1:].lower())
+    write_bytes(path, image.getvalue())
+
+
+def series_style(index: int) -> dict[str, str]:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
+    values = sorted(set(ticks))
+    shown = values[:: -(-len(values) // 10)] if values else []
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(shown, [f"{value:,}" for value in shown])
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel(label)
+
+
+def wide_range_y(axes: Axes, label: str) -> None:
+    """A logarithmic scale with plain numbers, if the values span more than a factor of 3."""
+    low, high = axes.dataLim.intervaly
+    if low > 0 and high > 3 * low:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5) if high < 100 * low else (1,)))
+        plain_numbers(axes)
+    axes.set_ylabel(label)
+
+
+def plain_numbers(axes: Axes) -> None:
+    """For a logarithmic y axis, whose usual labels are the mathematical markup that the style turns off."""
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def legend_beside(axes: Axes) -> None:
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))

@@ -1,0 +1,1 @@
+"""Bayesian wind tunnels: how close does a learner come to an exact posterior?"""

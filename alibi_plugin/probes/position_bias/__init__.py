@@ -1,0 +1,1 @@
+"""In-context retrieval: does a network favour early or late items?"""

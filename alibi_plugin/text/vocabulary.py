@@ -1,0 +1,91 @@
+"""The files that turn text into token ids. They travel from the corpus into every checkpoint."""
+
+import io
+import logging
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import SPECIALS
+from alibi_plugin.output.files import write_bytes
+
+logger = logging.getLogger(__name__)
+
+DICTIONARY = "dict.txt"
+TOKENIZER_SETTINGS = "tokenizer-settings.json"
+TOKENIZER_MODEL = "tokenizer.model"
+FILE_NAMES = (DICTIONARY, TOKENIZER_SETTINGS, TOKENIZER_MODEL)
+
+_ENTRY = re.compile("([^\udc80-\udcff]*) [-+]?[0-9]+( #fairseq:overwrite)?")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    files: dict[str, bytes]  # always has DICTIONARY
+    origin: str  # for messages
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Vocabulary":
+        if not (folder / DICTIONARY).is_file():
+            raise UserError(_why_no_dictionary(folder))
+        files = {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
+        return cls(files, str(folder / DICTIONARY))
+
+    @cached_property
+    def symbols(self) -> list[str]:
+        """By id."""
+        symbols, seen = list(SPECIALS), set(SPECIALS)
+        text = self.files[DICTIONARY].decode("utf-8-sig", "surrogateescape")
+        for number, line in enumerate(io.StringIO(text, newline=None), start=1):
+            entry = _ENTRY.fullmatch(line.rstrip())
+            if entry is None or (entry[1] in seen and not entry[2]):
+                cause = f"Duplicate word {entry[1]!r}" if entry else "no word and count in UTF-8"
+                raise UserError(f"{self.origin} is not a valid dictionary ({cause} on line {number}); mend that line")
+            symbols.append(entry[1])
+            seen.add(entry[1])
+        return symbols
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    @cached_property
+    def dictionary(self) -> Any:
+        """As fairseq's own class, for its model."""
+        from fairseq.data import Dictionary
+
+        return Dictionary.load(io.StringIO(self.files[DICTIONARY].decode("utf-8-sig"), newline=None))
+
+    def completed_by(self, other: "Vocabulary") -> "Vocabulary":
+        """With the other's tokenizer, if this records none."""
+        return self if TOKENIZER_SETTINGS in self.files else Vocabulary(other.files | self.files, self.origin)
+
+    def check_same_as(self, other: "Vocabulary") -> None:
+        """The same words in another order would score without complaint, and mean nothing."""
+        ours, theirs = self.symbols, other.symbols
+        if ours == theirs:
+            return
+        difference = f"{len(theirs):,} words against {len(ours):,}"
+        if len(ours) == len(theirs):
+            index = next(i for i, word in enumerate(ours) if word != theirs[i])
+            difference = f"id {index} is {theirs[index]!r} against {ours[index]!r}"
+        raise UserError(
+            f"the dictionary {other.origin} differs from that of {self.origin} ({difference}); "
+            "prepare the text again with --srcdict set to the dict.txt of the model's training data"
+        )
+
+    def save(self, folder: Path) -> None:
+        for name, content in self.files.items():
+            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
+                write_bytes(folder / name, content)
+
+
+def _why_no_dictionary(folder: Path) -> str:
+    if not folder.is_dir():
+        return f"the data folder {folder} does not exist; check the path, or make it with `alibi-lm prepare`"
+    if any(folder.glob("dict.*.txt")):
+        return f"{folder} was binarized as translation pairs; use `alibi-lm prepare`, or fairseq's --only-source"
+    return f"{folder} has no {DICTIONARY}, so it is not a prepared corpus; make one with `alibi-lm prepare`"
