@@ -38,6 +38,10 @@ class Hub(BaseHTTPRequestHandler):
         else:
             name = path.partition("/resolve/")[2].partition("/")[2]
             content = files.get(name)
+            if name in self.server.busy:
+                self.server.busy.remove(name)
+                self.send_error(429)
+                return
             self.server.fetched += [name] * with_body
         self.send_response(404 if content is None else 200)
         self.send_header("X-Repo-Commit", COMMIT)
@@ -67,7 +71,7 @@ def point_hub_at(monkeypatch, tmp_path, port):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.fetched = {}, []
+        server.files, server.fetched, server.busy = {}, [], set()
         point_hub_at(monkeypatch, tmp_path, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -79,7 +83,8 @@ def wikitext(server, tmp_path):
     """Serves text with WikiText-2's line counts, and keeps the same text as local files."""
     (tmp_path / "local").mkdir()
     corpus = hub.CORPORA["wikitext-2"]
-    for split, (name,) in corpus.files.items():
+    for split in corpus.files:
+        name = f"wikitext-2-v1/{split.replace('valid', 'validation')}-00000-of-00001.parquet"
         lines = [f" w{line % 9} {split} \n" if line % 3 else " \n" for line in range(corpus.rows[split])]
         (tmp_path / f"local/wiki.{split}.tokens").write_text("".join(lines))
         server.files[name] = as_parquet(text=[line if line.strip() else "" for line in lines])
@@ -93,13 +98,20 @@ def test_wikitext_by_name_equals_the_original_files(wikitext, tmp_path):
     assert read_manifest(tmp_path / "fetched")["splits"] == read_manifest(tmp_path / "read")["splits"]
 
 
+def test_a_busy_server_is_asked_again(wikitext, tmp_path, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    wikitext.busy = set(wikitext.files)
+    alibi_lm("prepare wikitext-2 --destdir", tmp_path / "out")
+    assert read_manifest(tmp_path / "out")["splits"]["valid"]["lines"] == 3760
+
+
 def test_a_rerun_keeps_the_files_that_finished(wikitext, tmp_path, capsys):
     train, valid, test = wikitext.files
     withheld = wikitext.files.pop(test)
     assert "pass local files instead" in refusal(capsys, "prepare wikitext-2 --destdir", tmp_path / "out")
     wikitext.files[test] = withheld
     alibi_lm("prepare wikitext-2 --destdir", tmp_path / "out")
-    assert wikitext.fetched == [train, valid, test]
+    assert sorted(wikitext.fetched) == sorted([train, valid, test])
 
 
 @pytest.mark.parametrize(
@@ -125,7 +137,7 @@ def test_bookcorpus_lists_its_shards_and_says_which_copy_it_is(server, tmp_path,
     monkeypatch.setitem(hub.CORPORA, "bookcorpus", replace(hub.CORPORA["bookcorpus"], rows={"train": 6}))
     server.files = {"README.md": b"card"} | {
         f"data/train-0000{shard}-of-00002-{shard}abc.parquet": as_parquet(
-            text=[chain_text(9, 3 * shard + book) for book in range(3)]
+            text=[chain_text(9, 3 * shard + book) + "\0" for book in range(3)]
         )
         for shard in range(2)
     }

@@ -130,10 +130,16 @@ def test_text_equals_the_binarized_split(corpus, texts, trained, tmp_path):
 def test_alibi_stays_level_beyond_its_training_length_and_sinusoidal_rises(texts, tmp_path):
     """The README's claim, measured as the demo measures it."""
     (tmp_path / "text").write_text(chain_text(5000, seed=9))
-    data, flags = tmp_path / "data", "--dropout 0 --max-tokens 1024 --max-update 200 --disable-validation --position"
+    data, flags = (
+        tmp_path / "data",
+        "--dropout 0 --tokens-per-sample 64 --max-tokens 1024 --max-update 500 --disable-validation",
+    )
     alibi_lm("prepare", tmp_path / "text", "--valid", texts / "valid.txt", "--tokenizer none --destdir", data)
-    checkpoints = [fairseq_train(data, tmp_path / name, flags, name) for name in ("alibi", "sinusoidal")]
-    rows = evaluate(tmp_path, data, "--path", *checkpoints, "--lengths 16,128")
+    checkpoints = [
+        fairseq_train(data, tmp_path / name, flags, "--decoder-attention-heads 8 --position", name)
+        for name in ("alibi", "sinusoidal")
+    ]
+    rows = evaluate(tmp_path, data, "--path", *checkpoints, "--lengths 64,512")
     alibi, alibi_at_8l, sinusoidal, sinusoidal_at_8l = (row["perplexity"] for row in rows)
     assert max(alibi, sinusoidal) < 30  # guessing scores 70
     assert alibi_at_8l < 1.03 * alibi
@@ -195,6 +201,7 @@ def test_a_diverged_model_gets_no_perplexity(corpus, trained, tmp_path, capsys):
         ("alibi", "--lengths 0", "must be between 1 and"),
         ("alibi", "--lengths 99999999999", "must be between 1 and 16,777,216"),
         ("alibi", "--lengths 1k", "not a list of whole numbers"),
+        ("alibi", "--lengths 64,1,024", "write 1,024 as 1024"),
         ("alibi", "--split dev", "has no split 'dev'; its splits are: test, train, valid"),
         ("alibi", "--text absent.txt", "absent.txt does not exist"),
         ("alibi", "--path absent.pt", "absent.pt is not a file"),

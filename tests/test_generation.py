@@ -1,9 +1,12 @@
+import io
 import itertools
 import json
 import re
+import sys
 from collections import Counter
 
 import pytest
+import torch
 from fairseq.models.transformer_lm import TransformerLanguageModel
 from helpers import ADAPTIVE, METHODS, alibi_lm, chain_text, random_tokens, refusal, run, small_model
 from oracles import naive_beam, next_log_probs
@@ -83,6 +86,38 @@ def test_the_command_needs_only_the_checkpoint(trained, tmp_path, capsys):
 )
 def test_mistakes_get_one_line(trained, capsys, flags, message):
     assert message in refusal(capsys, "generate --prompt w1 --path", trained("--position learned"), flags)
+
+
+def test_prompts_come_from_files_and_standard_input_in_their_order(trained, tmp_path, monkeypatch, capsys):
+    prompts = ["w1 w2 " * 23_000, "w3", "w4\nw5\n"]  # the first is more than a command line can hold
+    (tmp_path / "long").write_text(prompts[0], encoding="utf-16")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"w4\r\nw5\r\n")))
+    checkpoint = trained()
+    capsys.readouterr()
+    flags = "--prompt w3 --prompt-file - --max-new-tokens 3 --json-lines --attention-window 8 --path"
+    alibi_lm("generate --prompt-file", tmp_path / "long", flags, checkpoint)
+    rows, model = (
+        map(json.loads, capsys.readouterr().out.splitlines()),
+        alibi_plugin.load(checkpoint, attention_window=8),
+    )
+    assert [(row["prompt"], row["text"]) for row in rows] == [(each, model.generate(each, 3)) for each in prompts]
+
+
+def test_a_long_prompt_does_not_make_its_batch_read_padding(monkeypatch):
+    network, read = small_model().decoder, []
+    network.embed_tokens.register_forward_hook(lambda _, inputs, out: read.append(inputs[0].numel()))
+    generate(network, [[5] * 2000, *[[6, 7]] * 15], Decoding(2))
+    assert sum(read) == 2002 + 15 * 4
+
+
+def test_a_beams_bookkeeping_is_linear_in_the_prompts():
+    def largest(prompts):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            generate(model.decoder, [[5]] * prompts, Decoding(4, beam=1000))
+        return max(event.self_cpu_memory_usage for event in profile.events())
+
+    model = small_model(decoder_embed_dim=4, decoder_layers=1)
+    assert largest(8) <= 8.1 * largest(1)
 
 
 def test_fairseq_interactive_continues_long_and_batched_prompts(trained, corpus):

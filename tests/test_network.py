@@ -171,7 +171,7 @@ def test_a_method_with_a_bias_from_the_input_is_one_short_file_in_a_user_dir(cor
 def test_the_probes_and_inspect_run_a_methods_layer_parts():
     for probe, inputs in (
         (Transformer(Bijection(20), Size(2, 16, 2), 9, "forgetting"), torch.arange(9)[None]),
-        (RetrievalNetwork(NetworkSettings("forgetting"), 8, 17, 4), torch.randn(3, 17, 8)),
+        (RetrievalNetwork(NetworkSettings("forgetting", 0.8, 2), 8, 17, 4), torch.randn(3, 17, 8)),
     ):
         gates = [weight for name, weight in probe.named_parameters() if name.endswith("gate.weight")]
         assert [grad.abs().sum() > 0 for grad in torch.autograd.grad(probe(inputs).square().sum(), gates)] == [True] * 2

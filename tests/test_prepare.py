@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import alibi_plugin
-from alibi_plugin.data import binarizing, destination, spool, tokenizing
+from alibi_plugin.data import binarizing, destination, spool
 from alibi_plugin.data.corpus import read_manifest, read_split
 from alibi_plugin.text import encoding as decoding
 from alibi_plugin.text.unwrapping import is_hard_wrapped
@@ -50,7 +50,7 @@ def books(tmp_path):
 
 @pytest.mark.parametrize(("workers", "vocabulary"), [(1, ""), (2, "50")])
 def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypatch, workers, vocabulary):
-    monkeypatch.setattr(tokenizing, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(spool, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(decoding, "CHUNK_CHARS", 700)
     monkeypatch.setattr(binarizing, "_BLOCK_ITEMS", 97)
     monkeypatch.setattr(spool, "_LOOK_AHEAD", 64)
@@ -127,7 +127,7 @@ def test_whole_books_are_held_out_by_seed(books, tmp_path, form):
             for split in ("train", "valid", "test")
         ]
 
-    alibi_lm("prepare", books, "--valid", tmp_path / "books.jsonl", "--tokenizer none --destdir", tmp_path / "all")
+    alibi_lm("prepare", books, "--valid", books, "--tokenizer none --destdir", tmp_path / "all")
     splits = held_out(1, "a")
     assert list(map(len, splits)) == [6, 2, 2]
     assert len(set().union(*splits)) == 10
@@ -240,7 +240,9 @@ def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
     (text,) = evaluate(tmp_path, "--text", books / "0.txt", "--path", alone, "--lengths 64")
     for name in ("tokens", "nll", "word_perplexity", "bits_per_byte"):
         assert text[name] == split[name]
-    if tokenizer != "none":
+    if tokenizer == "moses":  # which does not know the word book0
+        assert text["bits_per_byte"] is None
+    elif tokenizer != "none":
         saved, total = (books / "0.txt").read_text(), text["nll"] * text["tokens"]
         assert text["bits_per_byte"] == pytest.approx(total / len(saved.encode()) / np.log(2))
         assert text["word_perplexity"] == pytest.approx(np.exp(total / (len(saved.split()) + saved.count("\n"))))
@@ -282,6 +284,11 @@ def test_sentencepiece_never_sees_held_out_text_and_spells_what_is_new(books, tm
         ("text.txt --vocab-size 9", "too small for this text's alphabet"),
         ("text.txt --encoding klingon", "unknown --encoding"),
         ("text.txt --encoding zlib", "unknown --encoding"),
+        ("text.txt --encoding idna", "unknown --encoding"),
+        ("text.txt --tokenizer moses --language zz", "unknown --language 'zz'"),
+        ("text.txt --tokenizer huggingface", "needs its model"),
+        ("text.txt --tokenizer huggingface --tokenizer-model word.txt", "not a Hugging Face tokenizer"),
+        ("text.txt --tokenizer none --normalize nfkc", "--normalize is for sentencepiece"),
         ("text.txt --srcdict text.txt", "not a valid dictionary"),
         ("text.txt --srcdict twice.txt", "Duplicate word 'a' on line 2"),
         ("text.txt --tokenizer-model word.txt", "not a WordPiece vocabulary"),

@@ -25,12 +25,20 @@ SYMBOLS = [str(token) for token in range(60)]
 BRIEF = "--steps 3 --test-size 20 --seeds 1 --workers 1"
 
 
+def network_settings(pe="rope", layers=2, **more):
+    return NetworkSettings(pe, 0.8, layers, **more)
+
+
+def task_settings(**changes):
+    return RetrievalSettings(**{"classes": 2048, "features": 32, "items": 8, "burst": 4, "noise": 0.75} | changes)
+
+
 def seeded(seed=0):
     return Generator().manual_seed(seed)
 
 
 def content_free_attention(**settings):
-    network, layers = RetrievalNetwork(NetworkSettings(**settings), 8, 17, 4).double(), []
+    network, layers = RetrievalNetwork(network_settings(**settings), 8, 17, 4).double(), []
     network(torch.zeros(1, 17, 8, dtype=torch.float64), layers)
     return [weights[0] for weights in layers]
 
@@ -83,7 +91,7 @@ def test_masks_and_their_uniform_sinks(settings, sees, first_sink):
 
 
 def test_the_papers_network_has_its_parameters_and_sinusoid():
-    network = RetrievalNetwork(NetworkSettings("sin"), 64, 17, 32)
+    network = RetrievalNetwork(network_settings("sin"), 64, 17, 32)
     assert sum(weight.numel() for weight in network.parameters()) == 39_136
     angle = 5 * 10_000 ** (-6 / 64)
     assert network.position.embed(torch.tensor([5]))[0, 6:8].tolist() == pytest.approx(
@@ -93,12 +101,12 @@ def test_the_papers_network_has_its_parameters_and_sinusoid():
 
 @pytest.mark.parametrize("pe", ["sin", "decay", *METHODS])
 def test_computing_only_the_last_row_changes_nothing(pe):
-    network, x = RetrievalNetwork(NetworkSettings(pe, prefix=3), 8, 17, 4), torch.randn(3, 17, 8, generator=seeded())
+    network, x = RetrievalNetwork(network_settings(pe, prefix=3), 8, 17, 4), torch.randn(3, 17, 8, generator=seeded())
     assert_close(network(x), network(x, []))
 
 
 def test_sequences_have_bursts_of_distinct_classes_and_ask_about_the_biased_slots():
-    settings = RetrievalSettings(classes=4, labels=1000, items=9, burst=3, fixed_vocabulary=True, train_slots=(-1,))
+    settings = task_settings(classes=4, labels=1000, items=9, burst=3, fixed_vocabulary=True, train_slots=(-1,))
     task = Retrieval(settings, seeded())
     inputs, target = task.training_batch(200, seeded())
     for row in inputs:
@@ -110,7 +118,7 @@ def test_sequences_have_bursts_of_distinct_classes_and_ask_about_the_biased_slot
 
 @pytest.mark.parametrize(("slot", "gaps"), [(0, [0.554, 0.554, 0]), (4, [-0.554, 0, 0.554]), (7, [0, -0.554, -0.554])])
 def test_always_answering_from_one_slot_gives_the_derived_gaps(slot, gaps):
-    task = Retrieval(RetrievalSettings(labels=32, features=16), seeded())
+    task = Retrieval(task_settings(labels=32, features=16), seeded())
 
     class OneSlot(RetrievalNetwork):
         def forward(self, x, all_weights=None):
@@ -118,7 +126,7 @@ def test_always_answering_from_one_slot_gives_the_derived_gaps(slot, gaps):
                 super().forward(x[:9], all_weights)
             return -torch.cdist(x[:, 2 * slot + 1], task._label_vectors)
 
-    measured = measure(OneSlot(NetworkSettings(), 16, 17, 32), task, 10_000, seed=1)
+    measured = measure(OneSlot(network_settings(), 16, 17, 32), task, 10_000, seed=1)
     assert [measured[name].mean().item() for name in ("first_middle", "first_last", "middle_last")] == pytest.approx(
         gaps, abs=0.025
     )
@@ -159,7 +167,9 @@ def test_the_bijections_posterior_equals_enumeration(repeats, memory):
             )
 
 
-@pytest.mark.parametrize("tunnel", [Hmm(), Hmm(3, 4, floor=1, stickiness=0.9, markers=True)], ids=["plain", "sticky"])
+@pytest.mark.parametrize(
+    "tunnel", [Hmm(3, 3, 5), Hmm(3, 4, floor=1, stickiness=0.9, markers=True)], ids=["plain", "sticky"]
+)
 @pytest.mark.parametrize("memory", [None, 2])
 def test_the_hmms_posterior_equals_enumeration(tunnel, memory):
     tokens, _ = tunnel.draw(6, 5, seeded())
@@ -174,7 +184,9 @@ def test_the_hmms_posterior_equals_enumeration(tunnel, memory):
             assert posterior[step] == pytest.approx([total / sum(totals) for total in totals])
 
 
-@pytest.mark.parametrize("tunnel", [Hmm(), Hmm(floor=1, stickiness=0.9), Bijection(4, repeats=True)], ids=str)
+@pytest.mark.parametrize(
+    "tunnel", [Hmm(3, 3, 5), Hmm(3, 3, floor=1, stickiness=0.9), Bijection(4, repeats=True)], ids=str
+)
 def test_sampled_answers_follow_the_posterior(tunnel):
     tokens, answers = tunnel.draw(20_000, 6, seeded())
     posterior = tunnel.posterior(tokens)
@@ -183,7 +195,7 @@ def test_sampled_answers_follow_the_posterior(tunnel):
 
 
 def test_the_papers_hmms_have_its_layout_and_known_baselines():
-    tunnel = Hmm(5, 5, markers=True)
+    tunnel = Hmm(5, 5, 5, markers=True)
     tokens, _ = tunnel.draw(4000, 20, seeded())
     assert (tokens.size(1), tunnel.vocabulary, list(tunnel.read_at(20))) == (
         93,
@@ -208,12 +220,12 @@ def test_sticky_hmms_need_long_memory():
         tokens, _ = tunnel.draw(1000, 25, seeded())
         return divergences(tunnel.posterior(tokens), tunnel.posterior(tokens, 4))["kl_bits"].mean()
 
-    assert forgetting(Hmm(floor=1, stickiness=0.95)) > 0.1 > 0.01 > forgetting(Hmm())
+    assert forgetting(Hmm(3, 3, floor=1, stickiness=0.95)) > 0.1 > 0.01 > forgetting(Hmm(3, 3, 5))
 
 
 @pytest.mark.parametrize("name", ["lstm", "mlp", *METHODS])
 def test_every_learner_is_causal_and_sees_the_whole_prefix(name):
-    shape = (Bijection(), learners.Size(1, 16, 2), 9)
+    shape = (Bijection(20), learners.Size(1, 16, 2), 9)
     torch.manual_seed(0)
     model = (
         learners.TRAINED_CONTROLS[name](*shape)

@@ -16,6 +16,10 @@ EXPECTED = torch.load(FORMAT_1 / "runs/log-probs.pt")
 # Inner helpers that were never offered, and were deleted rather than moved.
 DELETED = {
     "attention.trial": "Setting flex_is_trusted distrust_flex",
+    "data.choosing": "choose_tokenizer trained inherits_tokenizer",
+    "data.decoding": "decoded",
+    "data.spool": "spool",
+    "evaluation.command": "Outputs evaluate",
     "models.config": "resolve custom_slopes cutoffs",
     "models.layer": "dropout_rate dropped AlibiLayer",
 }

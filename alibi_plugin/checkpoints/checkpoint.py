@@ -16,7 +16,7 @@ from alibi_plugin.errors import UserError, first_line, flag
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.config import ARCHITECTURE
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
-from alibi_plugin.output.files import written_aside
+from alibi_plugin.output.files import sha256, written_aside
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.vocabulary import Vocabulary
 
@@ -36,6 +36,7 @@ class Checkpoint:
     state: State
     config: NetworkConfig
     vocabulary: Vocabulary
+    sha256: str  # of the file as it was opened, which a run in progress may since have replaced
 
     @classmethod
     def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
@@ -50,7 +51,11 @@ class Checkpoint:
         reading.check_vocabulary(state, path, vocabulary or trained)
         if vocabulary is not None:
             trained = trained.completed_by(vocabulary)
-        return cls(path, state, NetworkConfig.from_flags(flags, trained.symbols), trained)
+        return cls(path, state, NetworkConfig.from_flags(flags, trained.symbols), trained, sha256(path))
+
+    @property
+    def seed(self) -> int | None:
+        return reading.settings(self.state, "common").get("seed")
 
     def network(self, **changes: Any) -> Transformer:
         """In evaluation mode, on the CPU in float32."""

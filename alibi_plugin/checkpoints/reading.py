@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.text.containers import LFS_POINTER
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
 
 FORMAT_VERSION = 1
@@ -63,7 +64,7 @@ def settings(state: State, section: str) -> dict[str, Any]:
     if state.get("args") is not None:
         flat = vars(state["args"])
         return flat | {"_name": flat.get("arch" if section == "model" else section)}
-    values = state["cfg"][section] or {}
+    values = state["cfg"].get(section) or {}
     return dict(vars(values) if isinstance(values, argparse.Namespace) else values)
 
 
@@ -132,6 +133,9 @@ def _is_utf8(path: Path) -> bool:
 def _why_unreadable(path: Path, error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return f"{path} holds a {found[1]}, and loading that could run code; save it again without that object"
+    with path.open("rb") as file:
+        if file.read(64).startswith(LFS_POINTER):
+            return f"{path} is a Git LFS pointer, not the checkpoint itself; run `git lfs pull` in its repository"
     intact = _newest_intact(path)
     remedy = f"the newest intact checkpoint beside it is {intact}" if intact else "restore it from a copy"
     return f"{path} is damaged or not a checkpoint; {remedy}"

@@ -1,7 +1,10 @@
 """`alibi-lm`. Each subcommand's file parses, calls and prints, and imports the heavy work only in `run`."""
 
 import argparse
+import codecs
+import copy
 import importlib
+import io
 import logging
 import os
 import signal
@@ -9,14 +12,30 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 
 SUBCOMMANDS = ("demo", "prepare", "eval", "generate", "compare", "convert", "inspect", "probe")
 
+_IN_ASCII = {"÷": "/", "±": "+/-", "×": "x", "−": "-", "…": "...", "√": "sqrt ", "→": "->"}
+
+
+class _HelpFormat(argparse.HelpFormatter):
+    """Shows each default, so that no help text has to repeat one."""
+
+    def add_argument(self, action: argparse.Action) -> None:
+        if action.nargs != 0 and action.default not in (None, "", argparse.SUPPRESS):
+            default = ",".join(map(str, action.default)) if isinstance(action.default, list) else action.default
+            action = copy.copy(action)
+            action.help = f"{action.help} (default: {default})" if action.help else f"default: {default}"
+        super().add_argument(action)
+
 
 class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=_HelpFormat, **options)
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: error: {message}; see `{self.prog} --help`\n")
 
@@ -27,6 +46,7 @@ class _LogFormat(logging.Formatter):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    _print_on_any_terminal()
     args = _parser().parse_args(argv)
     _log_to_stderr()
     # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
@@ -34,6 +54,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with out_of_memory_advice("the lengths or the batch size"):
             args.run(args)
+            sys.stdout.flush()  # here, where a closed pipe is handled
     except UserError as error:
         return _fail(args, str(error))
     except BrokenPipeError:  # as in `alibi-lm eval … | head`
@@ -60,6 +81,16 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(subparser)
         subparser.set_defaults(run=module.run)
     return parser
+
+
+def _print_on_any_terminal() -> None:
+    def spelt_out(error: Any) -> tuple[str, int]:
+        character = error.object[error.start]
+        return _IN_ASCII.get(character) or character.encode("unicode_escape").decode(), error.start + 1
+
+    codecs.register_error("alibi-lm", spelt_out)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="alibi-lm")
 
 
 def _log_to_stderr() -> None:

@@ -1,11 +1,20 @@
 """Arguments that several subcommands share."""
 
-import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterable
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, flag
+from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, DTYPES, ModelOptions
+from alibi_plugin.text.vocabulary import FILE_NAMES
+
+if TYPE_CHECKING:
+    from alibi_plugin.data.corpus import Source
+    from alibi_plugin.language_model import LanguageModel
+
+Settings = TypeVar("Settings")
 
 
 def positive(text: str) -> int:
@@ -18,6 +27,8 @@ def numbers(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() for part in parts):
         raise ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 64,256,1024")
+    if any(len(part) > 1 and part.startswith("0") for part in parts):
+        raise ArgumentTypeError(f"{text!r} seems to have a comma inside a number; write 1,024 as 1024")
     return list(dict.fromkeys(map(int, parts)))
 
 
@@ -25,8 +36,9 @@ def names(text: str) -> list[str]:
     return list(dict.fromkeys(part.strip() for part in text.split(",")))
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def settings(kind: type[Settings], args: Namespace) -> Settings:
+    """The dataclass `kind`, from the arguments that have its fields' names."""
+    return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})  # type: ignore[arg-type]
 
 
 def add_user_dir(parser: ArgumentParser) -> None:
@@ -56,24 +68,40 @@ def add_position(parser: ArgumentParser) -> None:
 def add_model_options(parser: ArgumentParser) -> None:
     add_position(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
-    parser.add_argument("--attention-backend", default="auto", choices=("auto", "reference", "sdpa", "flex"))
+    parser.add_argument("--dtype", default=ModelOptions.dtype, choices=DTYPES)
+    parser.add_argument(
+        "--attention-backend", default=ModelOptions.attention_backend, metavar="NAME", help="as in training"
+    )
     parser.add_argument("--attention-window", type=positive, metavar="W", help="instead of the trained one")
 
 
-def model_options(args: Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in ("device", "dtype", "attention_backend", "attention_window")}
+def model_options(args: Namespace) -> ModelOptions:
+    return settings(ModelOptions, args)
+
+
+def language_model(args: Namespace) -> "LanguageModel":
+    import_user_dir(args)
+
+    from alibi_plugin.language_model import LanguageModel
+
+    return LanguageModel(
+        args.path, position=args.position, data=args.data, device=args.device, **vars(model_options(args))
+    )
+
+
+def add_encoding(parser: ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
 
 
 def add_text_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
-    parser.add_argument("--text-column", default="text", metavar="NAME", help="in JSON Lines and Parquet (text)")
+    add_encoding(parser)
+    parser.add_argument("--text-column", default=DEFAULT_COLUMN, metavar="NAME", help="in JSON, CSV and Parquet")
 
 
 def add_source(parser: ArgumentParser) -> None:
     parser.add_argument("data", nargs="?", metavar="DATA", help="a prepared corpus; not needed with --text")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--split", default="valid", help="of DATA (default: valid)")
+    add("--split", default=DEFAULT_SPLIT, help="of DATA")
     add("--text", type=Path, metavar="F", help="ordinary text instead, in any form that `prepare` reads")
     add_text_options(parser)
 
@@ -83,12 +111,34 @@ def check_source(args: Namespace) -> None:
         raise UserError("there is no text to read; give a prepared corpus before --path, or --text FILE")
 
 
+def source(args: Namespace) -> "Source":
+    from alibi_plugin.data.corpus import Source
+
+    check_source(args)
+    return Source(args.data, args.split, args.text, args.encoding, args.text_column)
+
+
+def check_files(
+    outputs: list[tuple[str, Path | None]], checkpoints: Iterable[Path] = (), inputs: Iterable[Path] = ()
+) -> None:
+    """`outputs` has each flag with its file."""
+    from alibi_plugin.output.files import check_outputs
+
+    beside = [path.parent / name for path in checkpoints for name in FILE_NAMES]
+    check_outputs(outputs, [*checkpoints, *beside, *inputs])
+    for option, path in outputs:
+        if path is not None and option.endswith("plot"):
+            from alibi_plugin.output.charts import check_plot_path
+
+            check_plot_path(path, option)
+
+
 def fill_defaults(args: Namespace, defaults: dict[str, Any]) -> None:
     vars(args).update({name: value for name, value in defaults.items() if getattr(args, name) is None})
 
 
 def refuse_idle_options(args: Namespace, needs: dict[str, tuple[str, bool]]) -> None:
     """`needs` has, for some options, the flag that each depends on and whether that is in force."""
-    for name, (flag, in_force) in needs.items():
+    for name, (needed, in_force) in needs.items():
         if getattr(args, name) is not None and not in_force:
-            raise UserError(f"--{name.replace('_', '-')} does nothing without {flag}; add that, or drop it")
+            raise UserError(f"{flag(name)} does nothing without {needed}; add that, or drop it")

@@ -6,6 +6,9 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.experiments.budget import Budget
+from alibi_plugin.options import DEFAULT_SPLIT
+from alibi_plugin.workers import cores
 
 _OURS_TO_SET = ("--position", "--seed", "--save-dir", "--tokens-per-sample", "--max-update", "--max-tokens")
 
@@ -14,39 +17,33 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, positive, numbers = parser.add_argument, arguments.positive, arguments.numbers
     add("data", metavar="DATA", help="a prepared corpus")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
-    add(
-        "--positions",
-        type=arguments.names,
-        default=["alibi", "sinusoidal"],
-        metavar="A,B",
-        help="methods; sinusoidal@128 trains that one at length 128 (default: alibi,sinusoidal)",
-    )
-    add("--train-length", type=positive, default=64, metavar="L", help="default: 64")
-    add("--seeds", type=numbers, default=[1], metavar="1,2,3", help="default: 1")
+    methods = "methods; sinusoidal@128 trains that one at length 128"
+    add("--positions", type=arguments.names, default=["alibi", "sinusoidal"], metavar="A,B", help=methods)
+    add("--train-length", type=positive, default=64, metavar="L")
+    add("--seeds", type=numbers, default=[1], metavar="1,2,3")
     add("--repeat", type=arguments.names, metavar="A,B", help="only these --positions get more than the first seed")
-    add("--arch", default="transformer_lm_alibi_tiny", help="default: transformer_lm_alibi_tiny")
-    add("--updates", type=positive, default=1000, metavar="N", help="default: 1000")
-    add("--tokens-per-update", type=positive, default=1024, metavar="N", help="default: 1024")
-    add("--lr", type=float, default=3e-3, help="Adam's peak rate (default: 0.003)")
+    add("--arch", default=Budget.arch)
+    add("--updates", type=positive, default=Budget.updates, metavar="N")
+    add("--tokens-per-update", type=positive, default=Budget.tokens_per_update, metavar="N")
+    add("--lr", type=float, default=Budget.lr, help="Adam's peak rate")
     add("--train-flags", default="", metavar="TEXT", help="more for fairseq-train, as --train-flags='--dropout 0'")
-    add("--split", default="valid", help="default: valid")
+    add("--split", default=DEFAULT_SPLIT)
     add("--lengths", type=numbers, metavar="64,256", help="to score at (default: L to 32L)")
     add("--sliding-lengths", type=numbers, metavar="64,256", help="to score at stride 1 (default: L to 4L)")
-    add("--sliding-tokens", type=int, default=20_000, metavar="N", help="at stride 1; 0 for none (default: 20000)")
+    add("--sliding-tokens", type=int, default=20_000, metavar="N", help="at stride 1; 0 for none")
     add("--no-cost", action="store_true", help="skip measuring speed and memory, which needs an idle machine")
-    add("--jobs", type=positive, default=1, metavar="N", help="runs side by side, sharing the cores (default: 1)")
+    add("--jobs", type=positive, default=1, metavar="N", help="runs side by side, sharing the cores")
     arguments.add_user_dir(parser)
 
 
 def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
-    from alibi_plugin.data.corpus import first_shard, read_split
-    from alibi_plugin.experiments.budget import Budget
+    from alibi_plugin.data.corpus import read_split
     from alibi_plugin.experiments.compare import Comparison, Run
     from alibi_plugin.experiments.figures import print_report, write_report
 
-    user_dir = args.user_dir or "alibi_plugin"
+    user_dir = args.user_dir or Budget.user_dir
     budget = Budget(args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, _train_flags(args))
     methods = [_method(entry, args.train_length) for entry in args.positions]
     repeated = [_method(entry, args.train_length) for entry in args.repeat or args.positions]
@@ -65,14 +62,15 @@ def run(args: Namespace) -> None:
         check_length(length, "each length")
     if args.sliding_tokens < 0:
         raise UserError("--sliding-tokens can't be negative; use 0 for none")
-    read_split(first_shard(args.data), args.split)  # a missing split should not wait until after training
+    read_split(args.data, args.split)  # a missing split should not wait until after training
 
     comparison = Comparison(
         budget, list(dict.fromkeys(runs)), lengths, sliding_lengths, args.sliding_tokens, args.split, not args.no_cost
     )
-    outcomes = comparison.carry_out(args.jobs, arguments.cores())
+    outcomes = comparison.carry_out(args.jobs, cores())
+    written = write_report(outcomes, args.out)
     print_report(outcomes)
-    print("Wrote", ", ".join(map(str, write_report(outcomes, args.out))))
+    print("Wrote", ", ".join(map(str, written)))
 
 
 def _method(entry: str, default_length: int) -> tuple[str, int]:

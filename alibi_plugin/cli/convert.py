@@ -5,7 +5,6 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import check_writable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -19,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     if args.out.exists():
         raise UserError(f"{args.out} already exists; choose a new name for --out")
-    check_writable(args.out, "--out")
+    arguments.check_files([("--out", args.out)])
     arguments.import_user_dir(args)
 
     from alibi_plugin.checkpoints.checkpoint import Checkpoint

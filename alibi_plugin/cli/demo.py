@@ -4,18 +4,20 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
+from alibi_plugin.experiments.budget import Budget
+from alibi_plugin.workers import cores
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="default: demo")
-    parser.add_argument("--updates", type=arguments.positive, default=1000, metavar="N", help="default: 1000")
+    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR")
+    parser.add_argument("--updates", type=arguments.positive, default=Budget.updates, metavar="N")
 
 
 def run(args: Namespace) -> None:
     from alibi_plugin.experiments.demo import PLOT, RESULTS, run_demo
     from alibi_plugin.output.tables import number, print_table
 
-    results, commands = run_demo(args.out, args.updates, arguments.cores())
+    results, commands = run_demo(args.out, args.updates, cores())
     print("The commands that ran:\n")
     print("\n\n".join(map(str, commands)))
     print(

@@ -1,19 +1,25 @@
 """Score checkpoints at several window lengths."""
 
 from argparse import ArgumentParser, Namespace
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.protocol import Protocol
-from alibi_plugin.output.files import check_writable
+from alibi_plugin.errors import UserError, flag
+from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES, Protocol
+
+if TYPE_CHECKING:
+    from alibi_plugin.evaluation.details import Scored
+
+_OUTPUTS = ("json", "plot", "position_plot", "token_log_probs", "per_document")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add = parser.add_argument
+    add, multiples = parser.add_argument, f"{DEFAULT_MULTIPLES[0]} to {DEFAULT_MULTIPLES[-1]}"
     add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
     arguments.add_source(parser)
-    add("--lengths", type=arguments.numbers, metavar="64,256", help="default: 1 to 16 times the training length")
+    add("--lengths", type=arguments.numbers, metavar="64,256", help=f"default: {multiples} times the training length")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
     mode("--stream", action="store_true", help="one pass, with each layer seeing the last LENGTH tokens")
@@ -23,34 +29,54 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--plot", type=Path, metavar="F", help="plot perplexity against length (.png, .svg or .pdf)")
     add("--position-plot", type=Path, metavar="F", help="plot loss against position in the longest window")
     add("--token-log-probs", type=Path, metavar="F", help="write each token's log-probability as Parquet")
+    add("--per-document", type=Path, metavar="F", help="write each document's loss (.json, .jsonl, .csv or .parquet)")
     add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
     arguments.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
+    """If it is interrupted, the table and the JSON hold the rows that finished."""
     protocol = Protocol(args.lengths, args.stride, args.stream, args.interpolate_slopes, args.max_tokens)
-    _check_paths(args)
+    source = replace(arguments.source(args), first_tokens=args.first_tokens)
+    arguments.check_files([(flag(name), getattr(args, name)) for name in _OUTPUTS], args.path, source.paths())
     arguments.import_user_dir(args)
 
-    from alibi_plugin.data.corpus import Source
-    from alibi_plugin.evaluation.jobs import Outputs, evaluate
+    from alibi_plugin.evaluation.jobs import checked_jobs, scored_rows
+    from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
+    from alibi_plugin.evaluation.report import print_results
+    from alibi_plugin.evaluation.results import write_results
 
-    source = Source(args.data, args.split, args.text, args.encoding, args.text_column, args.first_tokens)
-    outputs = Outputs(args.json, args.plot, args.position_plot, args.token_log_probs)
-    evaluate(args.path, args.position, source, protocol, outputs, arguments.model_options(args))
+    jobs = checked_jobs(args.path, args.position, source, protocol)
+    if args.per_document and not jobs[0].tokens.documents:
+        raise UserError(f"{args.data} does not mark its documents; prepare it with --mark-documents, or use --text")
+    scored: Scored = []
+    with joined_ranks(choose_device(args.device)) as ranks:
+        try:
+            for row, job in scored_rows(jobs, protocol, arguments.model_options(args), ranks):
+                scored.append((row if args.token_log_probs or args.per_document else replace(row, losses=None), job))
+                if args.json and ranks.rank == 0 and row.tokens:
+                    write_results(args.json, [row for row, _ in scored], complete=False)
+            if not any(row.tokens for row, _ in scored):
+                raise UserError(scored[0][0].note)
+            if ranks.rank == 0:
+                _write(scored, args)
+        finally:
+            if ranks.rank == 0 and any(row.tokens for row, _ in scored):
+                print_results([row for row, _ in scored])
 
 
-def _check_paths(args: Namespace) -> None:
-    arguments.check_source(args)
-    flags = {"--json": args.json, "--plot": args.plot, "--position-plot": args.position_plot}
-    outputs = {flag: path for flag, path in (flags | {"--token-log-probs": args.token_log_probs}).items() if path}
-    taken = {path.resolve() for path in (*args.path, args.text) if path}
-    for flag, path in outputs.items():
-        if path.resolve() in taken:
-            raise UserError(f"{flag} {path} would overwrite another file of this command; choose a new name")
-        taken.add(path.resolve())
-        check_writable(path, flag)
-        if flag.endswith("plot"):
-            from alibi_plugin.output.charts import check_plot_path
+def _write(scored: "Scored", args: Namespace) -> None:
+    from alibi_plugin.evaluation import details, report
+    from alibi_plugin.evaluation.results import write_results
 
-            check_plot_path(path, flag)
+    results = [row for row, _ in scored]
+    if args.json:
+        write_results(args.json, results)
+    if args.token_log_probs:
+        details.write_token_log_probs(args.token_log_probs, scored)
+    if args.per_document:
+        details.write_documents(args.per_document, scored)
+    if args.plot:
+        report.plot_perplexity(report.by_checkpoint(results), args.plot)
+    if args.position_plot:
+        report.plot_loss_by_position(report.by_checkpoint(results), args.position_plot)

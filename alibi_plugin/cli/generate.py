@@ -1,43 +1,65 @@
 """Continue prompts: greedily, by sampling, or with a beam."""
 
 import json
+import shutil
+import sys
+import tempfile
 from argparse import ArgumentParser, Namespace
-from dataclasses import fields
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import Decoding
+from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.encoding import check_encoding, check_is_text, choose_codec, cleaned, opened_text
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("--path", type=Path, required=True, metavar="CKPT")
-    add("--prompt", action="append", required=True, metavar="TEXT", help="repeat it for several prompts")
-    add("--max-new-tokens", type=int, default=100, metavar="N", help="default: 100")
+    add("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
+    add("--prompt-file", dest="prompt", action="append", type=Path, metavar="F", help="a whole file as one; - is stdin")
+    arguments.add_encoding(parser)
+    add("--max-new-tokens", type=int, default=Decoding.max_new_tokens, metavar="N")
     add("--stop-at-newline", action="store_true", help="stop at the first line end")
-    add("--beam", type=int, default=1, metavar="N", help="beam size (default: 1, which is greedy)")
+    add("--beam", type=int, default=Decoding.beam, metavar="N", help="beam size; 1 is greedy")
     add("--sample", action="store_true", help="sample; the next three options imply it")
     add("--temperature", type=float, metavar="T")
     add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together reach P")
-    add("--seed", type=int, default=1, help="for sampling (default: 1)")
-    add("--batch-size", type=arguments.positive, default=16, metavar="N", help="prompts at a time (default: 16)")
+    add("--seed", type=int, default=Decoding.seed, help="for sampling")
+    add("--batch-size", type=arguments.positive, default=16, metavar="N", help="prompts at a time")
     add("--json-lines", action="store_true", help='print {"prompt": …, "text": …} for each prompt')
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     arguments.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    arguments.import_user_dir(args)
-
-    from alibi_plugin.language_model import LanguageModel
-    from alibi_plugin.options import Decoding
-
-    decoding = Decoding(**{each.name: getattr(args, each.name) for each in fields(Decoding)})
-    model = LanguageModel(args.path, position=args.position, data=args.data, **arguments.model_options(args))
-    for start in range(0, len(args.prompt), args.batch_size):
-        prompts = args.prompt[start : start + args.batch_size]
-        for index, (prompt, text) in enumerate(zip(prompts, model.generate(prompts, **vars(decoding)), strict=True)):
+    decoding = arguments.settings(Decoding, args)
+    if not args.prompt:
+        raise UserError("there is no prompt; give --prompt TEXT or --prompt-file FILE")
+    prompts = [_read_prompt(each, args.encoding) if isinstance(each, Path) else each for each in args.prompt]
+    model = arguments.language_model(args)
+    for start in range(0, len(prompts), args.batch_size):
+        batch = prompts[start : start + args.batch_size]
+        for index, (prompt, text) in enumerate(zip(batch, model.generate(batch, **vars(decoding)), strict=True)):
             if args.json_lines:
                 print(json.dumps({"prompt": prompt, "text": text}))
             else:
                 print("\n" + text if start + index else text)
+
+
+def _read_prompt(path: Path, encoding: str | None) -> str:
+    if encoding is not None:
+        check_encoding(encoding)
+    if str(path) != "-" and not path.exists():
+        raise UserError(f"--prompt-file {path} does not exist; check the path")
+    with tempfile.TemporaryDirectory() as folder:  # a copy, since a pipe can be read only once
+        with (copy := Path(folder, "prompt")).open("wb") as file:
+            shutil.copyfileobj(sys.stdin.buffer, file) if str(path) == "-" else file.write(path.read_bytes())
+        try:
+            with opened_text(SourceFile(copy), codec := choose_codec(SourceFile(copy), encoding)) as opened:
+                check_is_text(text := opened.read(), str(copy))
+            return "".join(cleaned([text], str(copy), codec)).removesuffix("" if text.endswith("\n") else "\n")
+        except UserError as error:
+            raise UserError(str(error).replace(str(copy), f"--prompt-file {path}")) from None

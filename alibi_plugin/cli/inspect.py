@@ -1,10 +1,10 @@
-"""Report what a trained model attends to, and how much of a long window it uses."""
+"""Report what a trained model attends to, and how far back its gradients go."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.output.files import check_writable
+from alibi_plugin.probes.inspection import MAX_INSPECTED
 
 _DEFAULT_MULTIPLE = 4
 
@@ -14,27 +14,25 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--path", type=Path, required=True, metavar="CKPT")
     add("--out", type=Path, required=True, metavar="DIR", help="gets report.html, its data and its plots")
     arguments.add_source(parser)
-    add("--length", type=arguments.positive, metavar="N", help="at most 4096 (default: 4 times the training length)")
-    add("--windows", type=arguments.positive, default=32, metavar="N", help="to average over (default: 32)")
+    lengths = f"at most {MAX_INSPECTED} (default: {_DEFAULT_MULTIPLE} times the training length)"
+    add("--length", type=arguments.positive, metavar="N", help=lengths)
+    add("--windows", type=arguments.positive, default=32, metavar="N", help="to average over")
     arguments.add_model_options(parser)
 
 
 def run(args: Namespace) -> None:
-    arguments.check_source(args)
-    check_writable(args.out / "report.html", "--out")
-    arguments.import_user_dir(args)
+    from alibi_plugin.evaluation.sweep import provenance
+    from alibi_plugin.probes.inspection.measuring import inspect_model
+    from alibi_plugin.probes.inspection.page import FILES, PAGE, write_report
 
-    from alibi_plugin.data.corpus import Source
-    from alibi_plugin.language_model import LanguageModel
-    from alibi_plugin.probes.inspection.measuring import MAX_LENGTH, inspect_model
-    from alibi_plugin.probes.inspection.page import PAGE, write_report
-
-    model = LanguageModel(args.path, position=args.position, data=args.data, **arguments.model_options(args))
-    text = Source(args.data, args.split, args.text, args.encoding, args.text_column).tokens(model.checkpoint.vocabulary)
-    network = model.network
-    most = min(MAX_LENGTH, network.embed_positions.max_length or MAX_LENGTH, len(text.ids) - 1)
+    source = arguments.source(args)
+    arguments.check_files([("--out", args.out / name) for name in FILES], [args.path], source.paths())
+    model = arguments.language_model(args)
+    network, text = model.network, source.tokens(model.checkpoint.vocabulary)
+    most = min(MAX_INSPECTED, network.embed_positions.max_length or MAX_INSPECTED, len(text.ids) - 1)
     length = args.length or min(most, _DEFAULT_MULTIPLE * network.config.tokens_per_sample)
     inspection = inspect_model(network, model.codec.symbols, text.ids, length, args.windows)
-    write_report({"checkpoint": str(args.path), "data": text.name, **inspection}, args.out)
+    write_report(provenance(model.checkpoint, text) | inspection, args.out)
     print(f"The nearest {inspection['receptive_field']} of {length} tokens hold 99% of the last prediction's gradient.")
+    print("That shows what it is sensitive to, not what helps it; for that, run `alibi-lm eval --stride 1`.")
     print(f"Wrote {args.out / PAGE}")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import check_writable, write_json
+from alibi_plugin.output.files import write_findings
+from alibi_plugin.workers import cores
 
 _PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes}
 
@@ -16,10 +17,10 @@ def add_arguments(parser: ArgumentParser) -> None:
         probe = probes.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(probe)
         add = probe.add_argument
-        add("--preset", default="small", choices=("small", "paper"), help="where defaults come from (default: small)")
+        add("--preset", default="small", choices=("small", "paper"), help="where defaults come from")
         add("--seeds", "--seed", type=arguments.numbers, metavar="1,2,3", help="one run for each")
         add("--test-size", "--test_size", type=arguments.positive, metavar="N", help="sequences in each test set")
-        add("--workers", type=arguments.positive, default=arguments.cores(), metavar="N", help="runs side by side")
+        add("--workers", type=arguments.positive, default=cores(), metavar="N", help="runs side by side")
         add("--json", type=Path, metavar="F")
         add("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
         arguments.add_user_dir(probe)
@@ -30,19 +31,14 @@ def run(args: Namespace) -> None:
         raise UserError("--test-size must be at least 2 for an interval")
     if args.seeds and max(args.seeds) >= 2**28:
         raise UserError("--seeds must be below 268,435,456")
-    if args.json:
-        check_writable(args.json, "--json")
-    if args.plot:
-        from alibi_plugin.output.charts import check_plot_path
-
-        check_plot_path(args.plot)
+    arguments.check_files([("--json", args.json), ("--plot", args.plot)])
     if args.user_dir:
         arguments.import_user_dir(args)
         args.workers = 1  # other processes would not know its methods
     module = _PROBES[args.probe]
     results = module.run(args)
-    module.print_results(results)
     if args.json:
-        write_json(args.json, results)
+        write_findings(args.json, results)
     if args.plot:
         module.plot(results, args.plot)
+    module.print_results(results)

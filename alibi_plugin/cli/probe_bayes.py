@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=arguments.names,
         default=["alibi", "sinusoidal"],
         metavar="A,B",
-        help="one transformer for each method (default: alibi,sinusoidal)",
+        help="one transformer for each method",
     )
     add("--train-length", type=whole, metavar="K", help="predictions in a training sequence")
     add("--lengths", type=arguments.numbers, metavar="10,25", help="default: 1, 1.5 and 2.5 times the training length")
@@ -43,7 +43,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--repeats", action="store_true", default=None, help="bijection: draw keys with replacement")
     add("--states", type=whole, metavar="N", help="hmm")
     add("--stickiness", type=float, metavar="P", help="hmm: extra chance of staying in a state, as in 0.9")
-    add("--floor", type=float, metavar="P", help="hmm: the least probability, in whole hundredths (default: 0.05)")
+    add(
+        "--floor",
+        type=float,
+        metavar="P",
+        help=f"hmm: the least probability, in hundredths (default: {_SHARED['floor']})",
+    )
     for name in ("layers", "width", "heads", "batch-size", "steps", "warmup"):
         add(f"--{name}", type=whole, metavar="N", help="default: the preset's")
     add("--lr", type=float, help="default: the preset's")

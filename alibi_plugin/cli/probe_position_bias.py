@@ -7,6 +7,7 @@ from typing import Any
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
 
+_DEFAULT_PE = "rope"
 _SHARED = {"classes": 2048, "seq_length": 8, "burst": 4, "wd": 1e-6, "gamma": 0.8, "eps": 0.75, "lamb": 0.75}
 _SHARED |= {"window_size": 5, "num_prefixes": 4}
 _PRESETS: dict[str, dict[str, Any]] = {
@@ -33,15 +34,15 @@ def add_arguments(parser: ArgumentParser) -> None:
 
     whole = {"type": arguments.positive, "metavar": "N"}
     masks = ("full", "causal", "window", "prefix", "decay")
-    add("mask", "default: causal; decay is causal with --pe decay", choices=masks, default="causal")
+    add("mask", "decay is causal with --pe decay", choices=masks, default="causal")
     add("window_size", "for --mask window", **whole)
     add("num_prefixes", "for --mask prefix; 1 is the causal mask", **whole)
-    add("pe", "no, sin, rope, decay, or any --position method (default: rope)", "--position")
+    add("pe", f"no, sin, rope, decay, or any --position method (default: {_DEFAULT_PE})", "--position")
     add("gamma", "the factor for each step of distance, for --pe decay", type=float)
-    add("num_attn_layers", "default: 2", default=2, **whole)
+    add("num_attn_layers", "", default=2, **whole)
     add("residual", "use residual connections (the default)", action="store_true", default=True)
     add("no_residual", "don't", "--not_res", "--not-res", action="store_false", dest="residual")
-    add("data_type", "default: gaussian", choices=("gaussian", "fixed"), default="gaussian")
+    add("data_type", "", choices=("gaussian", "fixed"), default="gaussian")
     add("eps", "noise of gaussian items", type=float)
     add("lamb", "shared offset of fixed items", type=float)
     add(
@@ -69,7 +70,7 @@ def _slots(text: str) -> tuple[int, ...]:
 
 
 def run(args: Namespace) -> dict[str, Any]:
-    args.pe = args.pe or ("decay" if args.mask == "decay" else "rope")
+    args.pe = args.pe or ("decay" if args.mask == "decay" else _DEFAULT_PE)
     if args.mask == "decay":
         if args.pe not in ("no", "none", "decay"):
             raise UserError("--mask decay is itself a position method; drop --pe")

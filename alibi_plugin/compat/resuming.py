@@ -1,22 +1,25 @@
 """Resuming continues the same run exactly, or says why it can't."""
 
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from fairseq import checkpoint_utils
+from fairseq.distributed import utils as distributed_utils
 from fairseq.optim.fp16_optimizer import _FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin
 from fairseq.trainer import Trainer
 
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.checkpoint import model_flags
+from alibi_plugin.checkpoints.reading import State
 from alibi_plugin.compat.dictionaries import vocabulary_of
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError, flag
 from alibi_plugin.network import NetworkConfig, Transformer
+from alibi_plugin.output.files import only_writer
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +28,36 @@ _FREE = {"attention_backend", "checkpoint_activations", "offload_activations"}
 _NOTED = {"tokens_per_sample", "max_target_positions", "decoder_layerdrop", "quant_noise_pq"}
 _NOTED |= {"dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"}
 _METHOD = {"position", "position_options", "alibi_slopes", "alibi_trainable_slopes"}
+_SECONDS_FOR_LAST_RUN_TO_END = 4  # a killed run's data loaders hold its lock until they notice
 _SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale")
 
 
+_locks = ExitStack()
+
+
+@mend(distributed_utils, "call_main", expects="main(cfg, **kwargs)")
+def _unlock_at_the_end(original: Function, *args: Any, **kwargs: Any) -> Any:
+    with _locks:
+        return original(*args, **kwargs)
+
+
 @mend(checkpoint_utils, "load_checkpoint", expects="checkpoint_path = cfg.restore_file")
-def _stop_if_nothing_to_resume_or_do(original: Function, cfg: Any, trainer: Any, **kwargs: Any) -> Any:
-    ending = f"{trainer.checkpoint_suffix or ''}.pt"
-    once = None if Path(cfg.save_dir, f"checkpoint_last{ending}").exists() else cfg.continue_once
-    for option, name in (("--restore-file", cfg.restore_file), ("--continue-once", once)):
+def _claim_folder_and_check_paths(original: Function, cfg: Any, trainer: Any, **kwargs: Any) -> Any:
+    folder, ending = Path(cfg.save_dir), f"{trainer.checkpoint_suffix or ''}.pt"
+    resumes = (folder / f"checkpoint_last{ending}").exists()
+    starts = {"--continue-once": cfg.continue_once, "--finetune-from-model": cfg.finetune_from_model}
+    for option, name in ({"--restore-file": cfg.restore_file} | ({} if resumes else starts)).items():
         path = (name or "").replace(".pt", ending)
         if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
             raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
+    if not cfg.no_save and "://" not in cfg.save_dir:
+        start = Path(cfg.finetune_from_model or "")
+        if start.name.startswith("checkpoint") and start.resolve().parent == folder.resolve():
+            raise UserError(f"this run would replace {start}, which it starts from; choose a new --save-dir")
+        if trainer.is_data_parallel_master:
+            _locks.close()
+            refusal = f"another run is saving into {folder}; wait for it, or choose another --save-dir"
+            _locks.enter_context(only_writer(folder, refusal, _SECONDS_FOR_LAST_RUN_TO_END))
     loaded = original(cfg, trainer, **kwargs)
     limits = trainer.cfg.optimization
     if 0 < limits.max_update <= trainer.get_num_updates():
@@ -48,19 +70,42 @@ def _stop_if_nothing_to_resume_or_do(original: Function, cfg: Any, trainer: Any,
 def _check_it_is_the_same_run(
     original: Function, self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
-    path, decoder = Path(filename), getattr(self.get_model(), "decoder", None)
+    path, decoder = Path(filename), getattr(self.get_model(), "decoder", self)
     loading: AbstractContextManager[None] = nullcontext()
     if path.is_file() and (vocabulary := vocabulary_of(self.task)):
         state = reading.read_checkpoint(path, verify=False)
         reading.check_vocabulary(state, path, vocabulary)
-        if isinstance(decoder, Transformer) and not reading.is_from_authors_fork(state):
-            saved = NetworkConfig.from_flags(model_flags(state, path), vocabulary.symbols)
-            if getattr(self.cfg.model, "decoder_layers_to_keep", None):
-                saved = replace(saved, decoder_layers=decoder.num_layers)
-            if _METHOD & _check_changes(path, saved, decoder.config, warm_start=reset_optimizer):
-                loading = decoder.keeping_own_positions()  # type: ignore[operator]
-    with loading:
-        return original(self, filename, reset_optimizer, *args, **kwargs)
+        if not reading.is_from_authors_fork(state) and (configs := _configs(state, path, self, vocabulary.symbols)):
+            changed = _check_changes(path, *configs, warm_start=reset_optimizer)
+            if changed & _METHOD and hasattr(decoder, "keeping_own_positions"):
+                loading = decoder.keeping_own_positions()
+    try:
+        with loading:
+            return original(self, filename, reset_optimizer, *args, **kwargs)
+    except Exception as error:  # fairseq raises no narrower type
+        if not (isinstance(cause := error.__context__, RuntimeError) and "state_dict" in str(cause)):
+            raise
+        misfit = str(cause).splitlines()[1].strip()[:200]
+        raise UserError(f"the weights in {path} don't fit this model ({misfit}); use its sizes and parts") from None
+
+
+def _configs(state: State, path: Path, trainer: Any, symbols: list[str]) -> tuple[NetworkConfig, NetworkConfig] | None:
+    """The saved run's and this one's, if both are models that our network can describe."""
+    cfg, model = trainer.cfg, trainer.get_model()
+    try:
+        saved = NetworkConfig.from_flags(model_flags(state, path), symbols)
+        if isinstance(getattr(model, "decoder", None), Transformer):
+            now = model.decoder.config
+        else:
+            running = {
+                "cfg": {"model": cfg.model, "task": cfg.task},
+                "model": dict(model.named_buffers()) | dict(model.named_parameters()),
+            }
+            now = NetworkConfig.from_flags(model_flags(running, path), symbols)
+    except UserError:
+        return None
+    pruned = getattr(cfg.model, "decoder_layers_to_keep", None)
+    return replace(saved, decoder_layers=now.decoder_layers) if pruned else saved, now
 
 
 def _check_changes(path: Path, saved: NetworkConfig, now: NetworkConfig, warm_start: bool) -> set[str]:

@@ -1,9 +1,6 @@
 """Every name of a checkpoint is written whole or not at all, and its dictionary is put beside it."""
 
-import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +11,7 @@ from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.dictionaries import vocabulary_of
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
-from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.output.files import written_aside
-from alibi_plugin.text.vocabulary import DICTIONARY
-
-logger = logging.getLogger(__name__)
-
-
-@contextmanager
-def _saving(name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
-        cause = first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
-        raise UserError(
-            f"could not write {name} ({cause}); earlier checkpoints are whole, so free some space and run again"
-        ) from None
 
 
 @mend(checkpoint_utils, "torch_persistent_save", expects='filename + ".tmp"')
@@ -37,7 +19,7 @@ def _save_whole(original: Function, obj: Any, filename: str, async_write: bool =
     if async_write or "://" in filename:
         original(obj, filename, async_write)
         return
-    with _saving(filename), written_aside(Path(filename)) as aside, aside.open("wb") as file:
+    with written_aside(Path(filename)) as aside, aside.open("wb") as file:
         torch.save(obj, file)
 
 
@@ -45,7 +27,7 @@ def _copy_whole(source: str, destination: str, overwrite: bool) -> bool:
     """fairseq copies straight over checkpoint_last.pt, so a kill just then would empty it."""
     if "://" in destination:
         return PathManager.copy(source, destination, overwrite=overwrite)
-    with _saving(destination), written_aside(Path(destination)) as aside:
+    with written_aside(Path(destination)) as aside:
         shutil.copyfile(source, aside)
     return True
 
@@ -57,10 +39,5 @@ substitute(checkpoint_utils, "PathManager", Overlay(PathManager, copy=_copy_whol
 def _save_vocabulary_too(original: Function, self: Any, filename: str, extra_state: Any) -> Any:
     vocabulary, folder = vocabulary_of(self.task), Path(filename).parent
     if vocabulary and self.is_data_parallel_master and "://" not in filename:
-        existing = folder / DICTIONARY
-        if existing.is_file() and existing.read_bytes() != vocabulary.files[DICTIONARY]:
-            logger.warning("%s belongs to other data, and is left as it is", existing)
-        else:
-            with _saving(existing):
-                vocabulary.save(folder)
+        vocabulary.save(folder)
     return original(self, filename, extra_state)

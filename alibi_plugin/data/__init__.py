@@ -1,5 +1,4 @@
-"""From text, however it was saved, to a binarized corpus that stock fairseq reads.
+"""From documents to a binarized corpus that stock fairseq reads: sources → spool → hold-out → binarizing.
 
-sources → documents → decoding → spool → tokenizing → binarizing, run by `prepare`.
-Tokenizing workers import this package, so it must not load torch or fairseq by itself.
+`--help` and the tokenizing workers import this package, so it must not load torch or fairseq by itself.
 """

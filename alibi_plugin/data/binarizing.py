@@ -4,7 +4,6 @@ Final ids follow frequency, which is known only at the end. So text is tokenized
 of first appearance, and one table lookup then turns those into final ones.
 """
 
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -16,13 +15,10 @@ import numpy as np
 from fairseq.data import Dictionary
 from fairseq.data.indexed_dataset import MMapIndexedDataset, best_fitting_int_dtype
 
-from alibi_plugin.data.tokenizing import Tokenized
 from alibi_plugin.errors import UserError
-from alibi_plugin.text.codec import symbol_ids
+from alibi_plugin.text.codec import Tokenized, symbol_ids
 from alibi_plugin.text.tokenizers import LINE_END
 from alibi_plugin.text.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
 
 _BLOCK_ITEMS = 2**22
 _DRAFT_LINE_END = 0
@@ -51,7 +47,7 @@ class Drafts:
         self._ids: dict[str, int] = defaultdict(count(1).__next__, {LINE_END: _DRAFT_LINE_END})
 
     def write(self, chunks: Iterable[Tokenized], path: Path) -> Draft:
-        draft, ends_a_line = Draft(path, np.zeros(1, np.int64)), False
+        draft = Draft(path, np.zeros(1, np.int64))
         with path.open("wb") as file:
             for chunk in chunks:
                 table = np.fromiter(map(self._ids.__getitem__, chunk.symbols), np.uint32, len(chunk.symbols))
@@ -59,11 +55,6 @@ class Drafts:
                 draft.counts = np.pad(draft.counts, (0, len(self._ids) - len(draft.counts)))
                 draft.counts[table] += np.bincount(chunk.ids, minlength=len(table))
                 draft.words, draft.size = draft.words + chunk.words, draft.size + chunk.size
-                ends_a_line = table[chunk.ids[-1]] == _DRAFT_LINE_END if len(chunk.ids) else ends_a_line
-            if not ends_a_line:  # a share was held out from the middle of a very long line
-                file.write(np.uint32(_DRAFT_LINE_END).tobytes())
-                draft.counts[_DRAFT_LINE_END] += 1
-                draft.words += 1
         return draft
 
     def dictionary(self, train: Draft, known_symbols: list[str], size: int | None) -> Dictionary:

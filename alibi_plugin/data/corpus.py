@@ -1,8 +1,8 @@
-"""Reading a prepared corpus, or a text as that corpus's tokenizer would give it."""
+"""The tokens to score: a split of a prepared corpus, or a text as that corpus's tokenizer would give it."""
 
+import filecmp
 import json
-import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -10,20 +10,60 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD
 from alibi_plugin.text.codec import TextCodec, TokenStream
+from alibi_plugin.text.containers import paths_in
 from alibi_plugin.text.encoding import check_encoding
-from alibi_plugin.text.tokenizers import recorded_tokenizer
-from alibi_plugin.text.vocabulary import Vocabulary
-
-logger = logging.getLogger(__name__)
+from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
+Data = str | PathLike[str]  # a folder, or shards with colons between them
 
-def first_shard(data: str | PathLike[str]) -> Path:
-    """Where fairseq looks for the dictionary and the valid and test splits."""
-    return Path(data) if Path(data).exists() else Path(str(data).split(":")[0])
+
+@dataclass(frozen=True)
+class Source:
+    data: Data | None
+    split: str = DEFAULT_SPLIT
+    text: Path | None = None
+    encoding: str | None = None
+    column: str = DEFAULT_COLUMN
+    first_tokens: int | None = None
+
+    def vocabulary(self) -> Vocabulary | None:
+        return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
+
+    def tokens(self, vocabulary: Vocabulary) -> TokenStream:
+        if self.first_tokens is not None and self.first_tokens < 1:
+            raise UserError(f"the number of first tokens must be at least 1, not {self.first_tokens}")
+        if self.text is None:
+            return read_split(self.data or "", self.split, self.first_tokens)
+        if self.encoding is not None:
+            check_encoding(self.encoding)
+        return TextCodec(vocabulary).read_file(self.text, self.encoding, self.column, self.first_tokens)
+
+    def paths(self) -> list[Path]:
+        """What an output must not replace. All that lies in a folder of text would be read the next time."""
+        texts = [self.text, *paths_in(self.text, set())] if self.text else []
+        return [*texts, *(corpus_files(self.data) if self.data else [])]
+
+
+def shards(data: Data) -> list[Path]:
+    if not Path(data).exists():
+        return [Path(folder) for folder in str(data).split(":")]
+    inner = [Path(data, name) for name in read_manifest(Path(data)).get("shards", [])]
+    return [Path(data), *(inner if any(map(Path.is_dir, inner)) else [])]  # each shard has a copy of the manifest
+
+
+def first_shard(data: Data) -> Path:
+    """Where fairseq looks for the dictionary."""
+    return Path(data) if Path(data).exists() else shards(data)[0]
+
+
+def corpus_files(data: Data) -> list[Path]:
+    patterns = ("*.bin", "*.idx", MANIFEST, *FILE_NAMES)
+    return [path for folder in shards(data) for pattern in patterns for path in sorted(folder.glob(pattern))]
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -40,47 +80,50 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def read_split(folder: Path, split: str) -> TokenStream:
+def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:
+    """From every shard in turn. A split that shards only repeat, as they do valid, counts once."""
+    codec, name = TextCodec(Vocabulary.from_folder(first_shard(folder))), f"the {split} split of {folder}"
+    parts = [_ids(shard, split, codec.vocabulary) for shard in _shards_with(folder, split, codec.vocabulary)]
+    ids = (
+        parts[0][:first_tokens] if len(parts) == 1 else np.concatenate([x[:first_tokens] for x in parts])[:first_tokens]
+    )
+    if ids.max() >= len(codec.symbols):
+        raise UserError(f"{name} has ids beyond its dictionary; prepare the corpus again")
+    if (ids == PAD).any():
+        raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
+    counts = read_manifest(first_shard(folder)).get("splits", {}).get(split, {})
+    whole = counts.get("tokens") == len(ids) and not codec.tokenizer.pretokenized
+    stream = TokenStream(name, ids, counts["words"], counts["bytes"]) if whole else codec.part(name, ids)
+    if not codec.tokenizer.marks_documents:
+        return stream
+    ends = sorted({*(np.flatnonzero((ids[:-1] == EOS) & (ids[1:] == EOS)) + 2).tolist(), len(ids)})
+    return replace(stream, documents=tuple(("", end) for end in ends))
+
+
+def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
+    found: list[Path] = []
+    for folder in shards(data):
+        if not folder.is_dir():
+            raise UserError(f"the shard {str(folder)!r} does not exist; check the list {data}")
+        if not ((folder / f"{split}.idx").is_file() or (folder / split).is_file()):
+            continue
+        if found and (folder / FILE_NAMES[0]).is_file():
+            vocabulary.check_same_as(Vocabulary.from_folder(folder))
+        if not any(filecmp.cmpfiles(other, folder, [f"{split}.bin"], shallow=False)[0] for other in found):
+            found.append(folder)
+    if not found:
+        present = ", ".join(sorted({path.stem for path in corpus_files(data) if path.suffix == ".idx"})) or "none"
+        raise UserError(f"{data} has no split {split!r}; its splits are: {present}")
+    return found
+
+
+def _ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:
     from fairseq.data.data_utils import load_indexed_dataset
     from fairseq.data.indexed_dataset import MMapIndexedDataset
 
-    vocabulary = Vocabulary.from_folder(folder)
     dataset = load_indexed_dataset(str(folder / split), vocabulary.dictionary)
     if dataset is None:
-        present = ", ".join(sorted(path.stem for path in folder.glob("*.idx"))) or "none"
-        raise UserError(f"{folder} has no split {split!r}; its splits are: {present}")
+        raise UserError(f"{folder / split}.bin is missing; prepare the corpus again")
     if isinstance(dataset, MMapIndexedDataset):
-        ids: np.ndarray = np.memmap(folder / f"{split}.bin", dataset._index.dtype, "r")
-    else:
-        ids = np.concatenate([dataset[line].numpy() for line in range(len(dataset))])
-    name = f"the {split} split of {folder}"
-    if ids.max() >= len(vocabulary.dictionary):
-        raise UserError(f"{name} has ids beyond its dictionary; prepare the corpus again")
-    if (ids == vocabulary.dictionary.pad()).any():
-        raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
-    counts = read_manifest(folder).get("splits", {}).get(split, {})
-    if counts.get("tokens") != len(ids) or recorded_tokenizer(vocabulary.files, str(folder)).pretokenized:
-        return TokenStream(name, ids)
-    return TokenStream(name, ids, counts["words"], counts["bytes"])
-
-
-@dataclass(frozen=True)
-class Source:
-    """A split of a prepared corpus, or a text file."""
-
-    data: str | PathLike[str] | None
-    split: str = "valid"
-    text: Path | None = None
-    encoding: str | None = None
-    column: str = "text"
-    first_tokens: int | None = None
-
-    def vocabulary(self) -> Vocabulary | None:
-        return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
-
-    def tokens(self, vocabulary: Vocabulary) -> TokenStream:
-        if self.text is None:
-            return read_split(first_shard(self.data or ""), self.split).head(self.first_tokens)
-        if self.encoding is not None:
-            check_encoding(self.encoding)
-        return TextCodec(vocabulary).read_file(self.text, self.encoding, self.column).head(self.first_tokens)
+        return np.memmap(folder / f"{split}.bin", dataset._index.dtype, "r")
+    return np.concatenate([dataset[line].numpy() for line in range(len(dataset))])

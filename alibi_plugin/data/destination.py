@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from alibi_plugin.data.corpus import MANIFEST
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import sync
+from alibi_plugin.output.files import only_writer, real_path, sync
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES
 
 _SHARD = re.compile(r"shard\d+")
@@ -22,9 +20,9 @@ def building(destination: Path, overwrite: bool) -> Iterator[tuple[Path, Path]]:
     """Yields a folder for the corpus and one for scratch files. The first becomes `destination` at the end."""
     if ":" in str(destination):
         raise UserError(f"fairseq reads the colon in {destination} as a list of shards; choose another --destdir")
-    if destination.is_mount() or destination.resolve() == Path.cwd():
+    if destination.is_mount() or real_path(destination) == Path.cwd():
         raise UserError(f"{destination} can't be renamed into place; make --destdir a folder inside it")
-    destination = destination.resolve()
+    destination = real_path(destination)
     aside = destination.with_name(f".{destination.name}.building")
     new, old, scratch = aside / "new", aside / "old", aside / "scratch"
     with _locked(aside, destination):
@@ -52,19 +50,14 @@ def building(destination: Path, overwrite: bool) -> Iterator[tuple[Path, Path]]:
 def _locked(aside: Path, destination: Path) -> Iterator[None]:
     """Holds the building folder, and removes it afterwards with any empty folders that were made for it."""
     created = [parent for parent in aside.parents if not parent.exists()]
-    aside.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(aside / "lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another run is preparing {destination}; wait for it, or choose another --destdir") from None
-    try:
-        with lock:
+    with only_writer(aside, f"another run is preparing {destination}; wait for it, or choose another --destdir"):
+        try:
             yield
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)
-        for parent in created:
-            if not any(parent.iterdir()):
-                parent.rmdir()
+        finally:
+            shutil.rmtree(aside, ignore_errors=True)
+            for parent in created:
+                if not any(parent.iterdir()):
+                    parent.rmdir()
 
 
 def _check_replaceable(destination: Path, overwrite: bool) -> None:

@@ -3,57 +3,64 @@
 import io
 import logging
 import os
+import random
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from alibi_plugin.data import hub
 from alibi_plugin.data.binarizing import Draft, Drafts, write_split
-from alibi_plugin.data.choosing import choose_tokenizer, inherits_tokenizer, trained
 from alibi_plugin.data.corpus import FORMAT_VERSION, MANIFEST
 from alibi_plugin.data.destination import building
-from alibi_plugin.data.options import PrepareOptions
+from alibi_plugin.data.holdout import hold_out, without_copies
+from alibi_plugin.data.options import DEFAULT_SUBWORDS, PrepareOptions
 from alibi_plugin.data.sources import SPLITS, Sources, find_sources
-from alibi_plugin.data.spool import Span, hold_out, joined, spool
-from alibi_plugin.data.tokenizing import Tokenized, tokenize_spans
+from alibi_plugin.data.spool import Span, Spool, joined, tokenize_spans
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import write_json
+from alibi_plugin.options import UNK
+from alibi_plugin.output.files import sha256, write_json
 from alibi_plugin.output.progress import progress
+from alibi_plugin.text.codec import Tokenized
+from alibi_plugin.text.containers import SourceFile
 from alibi_plugin.text.documents import Reader
-from alibi_plugin.text.tokenizers import Tokenizer
+from alibi_plugin.text.tokenizers import Tokenizer, train_sentencepiece
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 logger = logging.getLogger(__name__)
 
+SAMPLE_BYTES = 32 * 2**20  # of the train split, to train SentencePiece on
+
+_SAMPLE_PART_BYTES = 2**16
+_MAX_SAMPLE_LINE_CHARS = 4000  # SentencePiece skips longer lines
+
+Texts = dict[str, list[Span]]  # by split
+
 
 def prepare(options: PrepareOptions) -> dict[str, Any]:
     """Builds the corpus and returns its manifest."""
-    given = _given_dictionary(options)
+    given = options.given_dictionary()
     with building(options.destdir, options.overwrite) as (folder, scratch):
-        sources = find_sources(options)
+        sources, spool = find_sources(options), Spool(scratch)
         if "train" not in sources.splits and (given is None or options.shards > 1):
             raise UserError(f"{options.source} has no train split; add one, or pass --srcdict without --shards")
-        tokenizer = choose_tokenizer(options, sources.usual_tokenizer)
-        reader = Reader(
-            options.encoding, options.text_column, _unwrap(options, sources, tokenizer), tokenizer.pretokenized
-        )
-        texts = _read(sources, reader, scratch, options)
-        tokenizer = trained(tokenizer, texts.get("train", []), options)
-        logger.info("tokenizing with the tokenizer %s", tokenizer.name)
-        if not inherits_tokenizer(options):
-            tokenizer.unwrap = reader.unwrap if reader.unwrapped_documents else "no"
+        tokenizer = options.chosen_tokenizer(sources.usual_tokenizer, max(map(len, sources.splits.values())) == 1)
+        reader = tokenizer.reader(encoding=options.encoding, column=options.text_column, drops_nul=sources.downloaded)
+        texts = _read(sources, reader, spool, options)
+        files = {split: spool.files_behind(spans) for split, spans in texts.items()}
+        _report(files, [split for split in texts if split not in sources.splits], options.seed)
+        tokenizer = _fitted(tokenizer, reader, texts.get("train", []), options)
 
         numbering = Drafts()
         drafts = {
             split: numbering.write(_tokenized(tokenizer, spans, split, options.workers), scratch / f"{split}.ids")
             for split, spans in texts.items()
         }
-        for text in scratch.glob("*.txt"):
-            text.unlink()
-        vocabulary = _vocabulary(given, numbering, drafts, tokenizer, options)
+        spool.path.unlink()
+        words = given or _dictionary(numbering, drafts["train"], tokenizer, options.vocab_size)
+        vocabulary = Vocabulary({DICTIONARY: words, **tokenizer.files()}, str(options.destdir / DICTIONARY))
         final_ids = numbering.final_ids(vocabulary)
         shards = [f"shard{number}" for number in range(options.shards)] if options.shards > 1 else []
         for split, draft in drafts.items():
@@ -62,11 +69,13 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         vocabulary.save(folder)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "sources": _describe(sources),
+            "sources": _describe(files),
+            "files": {split: [file.name for file in each] for split, each in files.items()},
             "held_out": {"splits": [each for each in texts if each not in sources.splits], "seed": options.seed},
             "tokenizer": {"name": tokenizer.name, "unwrapped_documents": reader.unwrapped_documents},
-            "types": len(vocabulary.dictionary),
-            "splits": {split: _count(draft, final_ids, vocabulary) for split, draft in drafts.items()},
+            "marks_documents": tokenizer.marks_documents,
+            "types": len(vocabulary.symbols),
+            "splits": {split: _count(draft, final_ids) for split, draft in drafts.items()},
             "shards": shards,
         }
         write_json(folder / MANIFEST, manifest)
@@ -74,37 +83,47 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
     return manifest
 
 
-def _given_dictionary(options: PrepareOptions) -> Vocabulary | None:
-    if options.srcdict is None:
-        return None
-    given = Vocabulary({DICTIONARY: options.srcdict.read_bytes()}, str(options.srcdict))
-    if len(given.symbols) == given.dictionary.nspecial:
-        raise UserError(f"--srcdict {options.srcdict} is empty; check the path")
-    return given
-
-
-def _unwrap(options: PrepareOptions, sources: Sources, tokenizer: Tokenizer) -> str:
-    """One tokenized file to a split must give what `fairseq-preprocess` gives, so its lines are left alone."""
-    if options.unwrap != "auto" or inherits_tokenizer(options):
-        return tokenizer.unwrap if options.unwrap == "auto" else options.unwrap
-    one_file_each = all(len(files) == 1 for files in sources.splits.values())
-    return "no" if tokenizer.pretokenized and one_file_each else "auto"
-
-
-def _read(sources: Sources, reader: Reader, scratch: Path, options: PrepareOptions) -> dict[str, list[Span]]:
+def _read(sources: Sources, reader: Reader, spool: Spool, options: PrepareOptions) -> Texts:
     # fairseq-train needs a valid split. Who gives only that wants no test split.
-    missing = [] if "valid" in sources.splits else [each for each in SPLITS[1:] if each not in sources.splits]
+    has_all = "valid" in sources.splits or "train" not in sources.splits
+    missing = [] if has_all else [each for each in SPLITS[1:] if each not in sources.splits]
     if options.holdout is not None and not missing:
         raise UserError("a valid split is given, so nothing is held out; drop --holdout")
     texts = {}
     for split, files in sources.splits.items():
         with progress(f"reading {split} (bytes)", None) as advance:
-            texts[split] = spool(files, reader, scratch / f"{split}.txt", advance)
+            texts[split] = spool.add(files, reader, advance)
     reader.report()
+    if "train" in texts and len(texts) > 1:
+        texts["train"] = without_copies(spool, texts)
     if missing:
         texts |= hold_out(texts["train"], missing, options.holdout, options.seed)
-        logger.info("held out %s from the training text, with --seed %d", " and ".join(missing), options.seed)
+        texts["train"] = without_copies(spool, texts)
     return {split: joined(texts[split]) for split in SPLITS if split in texts}
+
+
+def _report(files: dict[str, list[SourceFile]], drawn: list[str], seed: int) -> None:
+    if drawn:
+        logger.info("held out %s from the training text, with --seed %d", " and ".join(drawn), seed)
+    for split, each in files.items():
+        more = f" and {len(each) - 3:,} more, which {MANIFEST} lists" if len(each) > 3 else ""
+        logger.info("%s comes from %s%s", split, ", ".join(file.name for file in each[:3]), more)
+
+
+def _fitted(tokenizer: Tokenizer, reader: Reader, train: list[Span], options: PrepareOptions) -> Tokenizer:
+    """With a model, if it needs one, and unwrapping only if this text did."""
+    logger.info("tokenizing with the tokenizer %s", tokenizer.name)
+    if tokenizer.subwords and not tokenizer.model:
+        size, normalization = options.vocab_size or DEFAULT_SUBWORDS, options.normalize or "none"
+        tokenizer = replace(tokenizer, model=train_sentencepiece(_sample(train, options.seed), size, normalization))
+    return tokenizer if reader.unwrapped_documents or options.srcdict else replace(tokenizer, unwrap="no")
+
+
+def _sample(train: list[Span], seed: int) -> Iterator[str]:
+    share, draw = SAMPLE_BYTES / sum(span.size for span in train), random.Random(seed).random
+    for part in (part for span in train for part in span.cut(_SAMPLE_PART_BYTES) if draw() < share):
+        for line in part.read_bytes().decode().split("\n"):
+            yield from (line[at : at + _MAX_SAMPLE_LINE_CHARS] for at in range(0, len(line), _MAX_SAMPLE_LINE_CHARS))
 
 
 def _tokenized(tokenizer: Tokenizer, spans: list[Span], split: str, workers: int) -> Iterator[Tokenized]:
@@ -114,32 +133,21 @@ def _tokenized(tokenizer: Tokenizer, spans: list[Span], split: str, workers: int
             yield chunk
 
 
-def _vocabulary(
-    given: Vocabulary | None, numbering: Drafts, drafts: dict[str, Draft], tokenizer: Tokenizer, options: PrepareOptions
-) -> Vocabulary:
-    if given is not None:
-        # As given, since saving it again would lose any #fairseq:overwrite flag. fairseq can't read a BOM.
-        text = given.files[DICTIONARY].decode("utf-8-sig")
-    else:
-        size = None if tokenizer.subwords else options.vocab_size
-        numbering.dictionary(drafts["train"], tokenizer.symbols(), size).save(saved := io.StringIO())
-        text = saved.getvalue()
-    return Vocabulary({DICTIONARY: text.encode(), **tokenizer.files()}, str(options.destdir / DICTIONARY))
+def _dictionary(numbering: Drafts, train: Draft, tokenizer: Tokenizer, size: int | None) -> bytes:
+    numbering.dictionary(train, tokenizer.symbols(), None if tokenizer.subwords else size).save(saved := io.StringIO())
+    return saved.getvalue().encode()
 
 
-def _count(draft: Draft, final_ids: np.ndarray, vocabulary: Vocabulary) -> dict[str, Any]:
-    unknown = int(draft.counts[final_ids[: len(draft.counts)] == vocabulary.dictionary.unk()].sum())
+def _count(draft: Draft, final_ids: np.ndarray) -> dict[str, Any]:
+    unknown = int(draft.counts[final_ids[: len(draft.counts)] == UNK].sum())
     sizes = {"tokens": draft.tokens, "lines": draft.lines, "words": draft.words, "bytes": draft.size}
     return sizes | {"unknown": unknown, "unknown_rate": unknown / draft.tokens}
 
 
-def _describe(sources: Sources) -> list[dict[str, Any]]:
-    paths = {(split, file.path): None for split, files in sources.splits.items() for file in files}
-    hashes = {path: hub.sha256(path) for path in {path for _, path in paths}}
-    return [
-        {"split": split, "path": str(path), "bytes": path.stat().st_size, "sha256": hashes[path]}
-        for split, path in paths
-    ]
+def _describe(files: dict[str, list[SourceFile]]) -> list[dict[str, Any]]:
+    paths = dict.fromkeys((split, file.path) for split, each in files.items() for file in each)
+    facts = {path: {"bytes": path.stat().st_size, "sha256": sha256(path)} for path in {path for _, path in paths}}
+    return [{"split": split, "path": str(path), **facts[path]} for split, path in paths]
 
 
 def _share_with_shards(folder: Path, shards: list[str]) -> None:

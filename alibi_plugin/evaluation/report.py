@@ -19,6 +19,10 @@ Series = dict[str, list[Result]]  # by label; rows of one length are seeds, and 
 
 def print_results(results: list[Result]) -> None:
     print_table([_cells(result) for result in results], text_columns=2)
+    warn_of_notes(results)
+
+
+def warn_of_notes(results: list[Result]) -> None:
     for note in dict.fromkeys(result.note for result in results if result.note):
         logger.warning("%s", note)
 
@@ -29,7 +33,7 @@ def _cells(result: Result) -> dict[str, str]:
         "checkpoint": result.checkpoint,
         "position": result.position + window + (", interpolated" if result.interpolated_slopes else ""),
         "trained": str(result.train_length),
-        "length": str(result.length),
+        "length": f"{result.length}{' (beyond the text)' * result.beyond_text}",
         "stride": str(result.stride or "stream"),
         "tokens": number(result.tokens or None, 0),
         "perplexity": number(result.perplexity) or "n/a",
@@ -78,7 +82,7 @@ def draw_perplexity(axes: Axes, rows: list[Result], index: int, label: str | Non
     """The mean over seeds, with their range shaded."""
     by_length = defaultdict(list)
     for row in rows:
-        if row.perplexity is not None:
+        if row.perplexity is not None and not row.beyond_text:
             by_length[row.length].append(row.perplexity)
     lengths, style = sorted(by_length), charts.series_style(index)
     low, mean, high = ([float(of(by_length[length])) for length in lengths] for of in (np.min, np.mean, np.max))
@@ -98,7 +102,7 @@ def plot_loss_by_position(series: Series, path: Path) -> None:
                 ends = [int(each["last"]) for each in curves[0]]
                 nll = np.mean([[each["nll"] for each in curve] for curve in curves], axis=0)
                 style = charts.series_style(index)
-                axes.plot(ends, nll, label=f"{label}, at {longest:,}", color=style["color"], marker=style["marker"])
+                axes.plot(ends, nll, label=f"{label}, at {ends[-1]:,}", color=style["color"], marker=style["marker"])
                 edges += ends
         charts.log_x(axes, edges, "position in the window (each point: from the previous one up to here)")
         axes.set_ylabel("loss in nats per token")

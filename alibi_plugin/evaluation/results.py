@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import write_json
+from alibi_plugin.output.files import write_findings
 
 FORMAT_VERSION = 1
 
@@ -39,6 +39,14 @@ class Result:
     loss_by_position: list[dict[str, float]] = field(default_factory=list, repr=False)
     note: str = ""
     losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's; not in the JSON
+    seed: int | None = None  # of the training run
+    checkpoint_sha256: str | None = None
+    data_sha256: str | None = None  # of the scored ids, stored as in a .bin file
+
+    @property
+    def beyond_text(self) -> bool:
+        """The text is shorter than the window, so the row says nothing about that length."""
+        return 0 < self.tokens < self.length
 
     @property
     def mode(self) -> str:
@@ -48,13 +56,14 @@ class Result:
 
     def as_json(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "losses"} | {
-            "mode": self.mode
+            "mode": self.mode,
+            "beyond_text": self.beyond_text,
         }
 
 
 def write_results(path: Path, results: list[Result], complete: bool = True, **more: Any) -> None:
     rows = [result.as_json() for result in results]
-    write_json(path, {"format_version": FORMAT_VERSION, "complete": complete, "results": rows, **more})
+    write_findings(path, {"format_version": FORMAT_VERSION, "complete": complete, "results": rows, **more})
 
 
 def read_results(path: Path) -> list[Result]:

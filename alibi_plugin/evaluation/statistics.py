@@ -1,11 +1,23 @@
 """What per-token losses say beyond their mean: intervals, and loss by position."""
 
+import math
+
 import numpy as np
 
+_LARGEST_EXPONENT = 709  # of a float
 _RESAMPLES = 2000
 _MAX_BLOCK = 4096  # about one WikiText article: losses are alike within one, so tokens aren't independent
 _MIN_BLOCK = 16
 _MIN_BLOCKS = 30
+
+
+def perplexity(nats: float, count: int | None) -> float | None:
+    """None where that is not finite."""
+    return math.exp(nats / count) if count and nats / count < _LARGEST_EXPONENT else None
+
+
+def bits_per_byte(nats: float, size: int | None) -> float | None:
+    return nats / size / math.log(2) if size else None
 
 
 def exp_mean_interval(values: np.ndarray) -> tuple[float, float] | None:

@@ -1,10 +1,11 @@
 """Scores checkpoints at several lengths, one row at a time."""
 
-import logging
+import hashlib
 import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,17 +15,14 @@ from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, window_losses
-from alibi_plugin.evaluation.statistics import exp_mean_interval, loss_by_position
+from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval, loss_by_position, perplexity
 from alibi_plugin.evaluation.windows import context_sizes
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import UNK
+from alibi_plugin.output.files import printable
 from alibi_plugin.output.progress import progress
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TokenStream
-
-logger = logging.getLogger(__name__)
-
-_LARGEST_EXPONENT = 709  # of a float
 
 
 def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
@@ -40,6 +38,18 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
         raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
 
 
+def provenance(checkpoint: Checkpoint, stream: TokenStream) -> dict[str, Any]:
+    """What a result came from, by name and by content."""
+    stored = np.ascontiguousarray(stream.ids, "<u2" if len(checkpoint.vocabulary.symbols) < 65_500 else "<u4")
+    return {
+        "checkpoint": printable(checkpoint.path),
+        "checkpoint_sha256": checkpoint.sha256,
+        "seed": checkpoint.seed,
+        "data": printable(stream.name),
+        "data_sha256": hashlib.sha256(stored.data).hexdigest(),
+    }
+
+
 @dataclass(frozen=True)
 class Sweep:
     """One loaded model on one text."""
@@ -52,15 +62,14 @@ class Sweep:
     show_progress: bool = False
 
     def __iter__(self) -> Iterator[Result]:
-        config = self.decoder.config
+        config, origins = self.decoder.config, provenance(self.checkpoint, self.stream)
         for length in self.protocol.lengths_for(config.tokens_per_sample):
             row = Result(
-                checkpoint=str(self.checkpoint.path),
+                **origins,
                 position=config.position,
                 train_length=config.tokens_per_sample,
                 length=length,
                 stride=self.protocol.stride_at(length),
-                data=self.stream.name,
                 dtype=str(self.decoder.dtype).removeprefix("torch."),
                 attention_window=config.attention_window,
                 interpolated_slopes=self.protocol.interpolate_slopes,
@@ -73,28 +82,30 @@ class Sweep:
                 yield self._scored(row)
 
     def _scored(self, row: Result) -> Result:
-        tokens = len(self.stream.ids)
-        if row.length > tokens:
-            row = replace(row, note=f"the text has only {tokens:,} tokens, so no window is {row.length:,} long")
-        started = time.perf_counter()
+        tokens, started = len(self.stream.ids), time.perf_counter()
         losses = self._losses(row)
         seconds = time.perf_counter() - started
         total = float(losses.sum(dtype=np.float64))
-        if not total / tokens < _LARGEST_EXPONENT:
+        if perplexity(total, tokens) is None:
             remedy = "the model has diverged" if row.dtype == "float32" else "try --dtype float32"
             raise UserError(f"{row.checkpoint} gives no finite perplexity at length {row.length}; {remedy}")
-        words, size = self.stream.words, self.stream.size
+        size, notes = self.stream.spelt_size, []
+        if row.length > tokens:
+            notes.append(f"the text has only {tokens:,} tokens, so no window is {row.length:,} long")
+        if size != self.stream.size:
+            notes.append("bits per byte and perplexity per word are withheld, since unknown tokens would flatter them")
         return replace(
             row,
             tokens=tokens,
             nll=total / tokens,
-            perplexity=math.exp(total / tokens),
+            perplexity=perplexity(total, tokens),
             tokens_per_second=tokens / seconds,
             interval=exp_mean_interval(losses),
-            word_perplexity=math.exp(total / words) if words and total / words < _LARGEST_EXPONENT else None,
-            bits_per_byte=total / size / math.log(2) if size else None,
+            word_perplexity=perplexity(total, size and self.stream.words),
+            bits_per_byte=bits_per_byte(total, size),
             unknown_rate=float(np.mean(self.stream.ids == UNK)),
             loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
+            note="; ".join(notes),
             losses=losses,
         )
 

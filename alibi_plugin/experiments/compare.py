@@ -8,19 +8,16 @@ import json
 import logging
 import re
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
-
+from alibi_plugin.data.corpus import MANIFEST, corpus_files
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.results import Result, read_results
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.experiments.processes import Command, run_commands
-from alibi_plugin.output.files import write_json
-from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
+from alibi_plugin.output.files import only_writer, sha256, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +39,19 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint_last.pt"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    command: Command
+    checkpoint: Path
+    results: Path
+
+    def is_done(self) -> bool:
+        """For the checkpoint as it is now."""
+        if not (self.results.exists() and json.loads(self.results.read_bytes())["complete"]):
+            return False
+        return read_results(self.results)[0].checkpoint_sha256 == sha256(self.checkpoint)
 
 
 @dataclass(frozen=True)
@@ -69,21 +79,25 @@ class Comparison:
     lengths: list[int]
     sliding_lengths: list[int]
     sliding_tokens: int
-    split: str = "valid"
+    split: str
     measure_cost: bool = True
 
     def carry_out(self, jobs: int, cores: int) -> list[Outcome]:
-        threads = max(1, cores // jobs) if jobs > 1 else None
-        with _only_writer(self.runs[0].out):
+        threads, out = max(1, cores // jobs) if jobs > 1 else None, self.runs[0].out
+        if not any(out.glob("*/settings.json")) and any([*out.glob("results.json"), *out.glob("*.png")]):
+            raise UserError(f"{out} holds other results that could be overwritten; choose a new --out")
+        with only_writer(out, f"another comparison is running in {out}; wait for it, or choose another --out"):
+            data = [path for path in corpus_files(self.budget.data) if path.name != MANIFEST]
+            hashes = [[path.name, sha256(path)] for path in data]
             for run in self.runs:
-                self._check_same_settings(run)
+                self._check_same_settings(run, data, hashes)
             untrained = [run for run in self.runs if not (run.folder / "trained").exists()]
             logger.info("training %d of %d runs", len(untrained), len(self.runs))
             run_commands([self._training(run) for run in untrained], "training", jobs, threads)
             for run in untrained:
                 (run.folder / "trained").touch()
             scoring = [each for run in self.runs for each in self._scorings(run).values()]
-            unscored = [each for each in scoring if not _is_complete(each)]
+            unscored = [each.command for each in scoring if not each.is_done()]
             logger.info("scoring %d of %d sweeps", len(unscored), len(scoring))
             run_commands(unscored, "scoring", jobs, threads)
             return [self._outcome(run) for run in self.runs]
@@ -92,26 +106,21 @@ class Comparison:
         words = self.budget.train_words(run.position, run.length, run.seed, run.folder)
         return Command(words, run.folder / "train.log", self.budget.updates)
 
-    def _check_same_settings(self, run: Run) -> None:
-        """Also by content, since the corpus may have been prepared again under the same name."""
-        folders = [Path(each) for each in self.budget.data.split(":")]
-        settings = {
-            "flags": self.budget.train_words(run.position, run.length, run.seed, Path())[2:],
-            "dictionary": hashlib.sha256(Vocabulary.from_folder(folders[0]).files[DICTIONARY]).hexdigest(),
-            "data": [[path.name, path.stat().st_size] for each in folders for path in sorted(each.glob("*.bin"))],
-        }
-        path = run.folder / "settings.json"
-        if run.checkpoint.exists() and not (path.exists() and json.loads(path.read_bytes()) == settings):
-            raise UserError(f"{run.folder} was trained with other settings or data; choose a new --out")
+    def _check_same_settings(self, run: Run, data: list[Path], hashes: list[list[str]]) -> None:
+        """The data is known by content, since the corpus may have been prepared again under the same name."""
+        flags = self.budget.train_words(run.position, run.length, run.seed, Path())[2:]
+        path, settings = run.folder / "settings.json", {"flags": flags, "sha256": hashes}
         if not run.checkpoint.exists():
             for stale in [*run.folder.glob("scores-*.json"), run.folder / "cost.json", run.folder / "trained"]:
                 stale.unlink(missing_ok=True)
+        elif not (path.exists() and _same_settings(path, settings, data)):
+            raise UserError(f"{run.folder} was trained with other settings or data; choose a new --out")
         write_json(path, settings)
 
     def _is_first_seed(self, run: Run) -> bool:
         return run.seed == self.runs[0].seed
 
-    def _scorings(self, run: Run) -> dict[str, Command]:
+    def _scorings(self, run: Run) -> dict[str, Scoring]:
         scorings = {"windows": self._scoring(run, self.lengths)}
         if self.sliding_tokens and self._is_first_seed(run) and run.length == self.runs[0].length:
             head = ["--first-tokens", str(self.sliding_tokens)]
@@ -119,16 +128,17 @@ class Comparison:
             scorings["head_sliding"] = self._scoring(run, self.sliding_lengths, *head, "--stride", "1")
         return scorings
 
-    def _scoring(self, run: Run, lengths: list[int], *flags: str) -> Command:
+    def _scoring(self, run: Run, lengths: list[int], *flags: str) -> Scoring:
         # With the training length, which every method can score.
         options = ["--split", self.split, "--lengths", ",".join(map(str, sorted({*lengths, run.length}))), *flags]
         name = hashlib.sha256(" ".join(options).encode()).hexdigest()[:8]  # other options give another file
+        results = run.folder / f"scores-{name}.json"
         words = ["alibi-lm", "eval", self.budget.data, "--path", str(run.checkpoint), *options]
-        words += ["--user-dir", self.budget.user_dir, "--json", str(run.folder / f"scores-{name}.json")]
-        return Command(words, run.folder / "eval.log")
+        words += ["--user-dir", self.budget.user_dir, "--json", str(results)]
+        return Scoring(Command(words, run.folder / "eval.log"), run.checkpoint, results)
 
     def _outcome(self, run: Run) -> Outcome:
-        rows = {kind: read_results(_json_of(command)) for kind, command in self._scorings(run).items()}
+        rows = {kind: read_results(scoring.results) for kind, scoring in self._scorings(run).items()}
         cost = self._cost(run) if self.measure_cost and self._is_first_seed(run) else None
         return Outcome(run, rows["windows"], rows.get("head_windows", []), rows.get("head_sliding", []), cost)
 
@@ -142,20 +152,22 @@ class Comparison:
             training = Command(words, run.folder / "cost" / "train.log", _COST_UPDATES)
             scoring = self._scoring(run, [], "--first-tokens", str(_COST_TOKENS))
             training.log.unlink(missing_ok=True)
-            run_commands([training, scoring], "measuring")
-            (scored,) = read_results(_json_of(scoring))
+            run_commands([training, scoring.command], "measuring")
+            (scored,) = read_results(scoring.results)
             speeds = _logged(training, "wps")
             speed = statistics.median(speeds[1:] or speeds or [0.0])
             write_json(path, vars(Cost(speed, scored.tokens_per_second or 0.0, _peak_bytes(training))))
         return Cost(**json.loads(path.read_bytes()))
 
 
-def _json_of(scoring: Command) -> Path:
-    return Path(scoring.words[-1])
-
-
-def _is_complete(scoring: Command) -> bool:
-    return _json_of(scoring).exists() and json.loads(_json_of(scoring).read_bytes())["complete"]
+def _same_settings(path: Path, settings: dict[str, Any], data: list[Path]) -> bool:
+    saved = json.loads(path.read_bytes())
+    if "sha256" in saved:
+        return bool(saved == settings)
+    # The first release recorded sizes, which prove little unless the files have not been written since.
+    sizes = [[each.name, each.stat().st_size] for each in data if each.suffix == ".bin"]
+    untouched = all(each.stat().st_mtime <= path.with_name("checkpoint_last.pt").stat().st_mtime for each in data)
+    return saved["flags"] == settings["flags"] and saved["data"] == sizes and untouched
 
 
 def _logged(training: Command, name: str) -> list[float]:
@@ -167,16 +179,3 @@ def _peak_bytes(training: Command) -> float:
     total = re.search(r"total memory = ([\d.]+) GB", training.log.read_text(errors="replace"))
     free = _logged(training, "gb_free")
     return (float(total[1]) - min(free)) * 2**30 if total and free else training.peak_bytes
-
-
-@contextmanager
-def _only_writer(out: Path) -> Iterator[None]:
-    if not any(out.glob("*/settings.json")) and any([*out.glob("results.json"), *out.glob("*.png")]):
-        raise UserError(f"{out} holds other results that could be overwritten; choose a new --out")
-    out.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another comparison is running in {out}; wait for it, or choose another --out") from None
-    with lock:
-        yield

@@ -9,7 +9,7 @@ from alibi_plugin.evaluation import report
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.experiments.compare import Outcome
 from alibi_plugin.output import charts
-from alibi_plugin.output.files import write_json
+from alibi_plugin.output.files import write_findings
 from alibi_plugin.output.tables import number, print_table
 
 _COST_PANELS = (
@@ -23,7 +23,7 @@ def write_report(outcomes: list[Outcome], out: Path) -> list[Path]:
     """Returns the files that it wrote."""
     windows = _series(outcomes, "windows")
     files: dict[str, Callable[[Path], None]] = {
-        "results.json": lambda path: write_json(path, _as_json(outcomes)),
+        "results.json": lambda path: write_findings(path, _as_json(outcomes)),
         "extrapolation.png": lambda path: report.plot_perplexity(windows, path),
         "loss_by_position.png": lambda path: report.plot_loss_by_position(windows, path),
     }
@@ -52,6 +52,7 @@ def print_report(outcomes: list[Outcome]) -> None:
         print("Speed and memory at the training length")
         print_table(costs)
         print()
+    report.warn_of_notes([row for each in outcomes for row in (*each.windows, *each.head_sliding) if row.tokens])
 
 
 def _label(outcome: Outcome, outcomes: list[Outcome]) -> str:
@@ -76,7 +77,7 @@ def _print_perplexities(title: str, outcomes: list[Outcome], kind: str) -> None:
 
 def _cell(rows: list[Result], length: int) -> str:
     rows = [row for row in rows if row.length == length]
-    values = [row.perplexity for row in rows if row.perplexity is not None]
+    values = [row.perplexity for row in rows if row.perplexity is not None and not row.beyond_text]
     if not values:
         return "n/a" if rows else ""
     deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""

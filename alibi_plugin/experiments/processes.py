@@ -5,72 +5,65 @@ import re
 import shlex
 import subprocess
 import sys
-import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.progress import progress
+from alibi_plugin.output.progress import Advance, progress
 
 # Started as modules, so that they work whether or not the environment is activated.
 _MODULES = {"fairseq-train": "fairseq_cli.train", "alibi-lm": "alibi_plugin"}
-_POLL_SECONDS = 0.2
+_UPDATES_SO_FAR = re.compile(r'"num_updates": "(\d+)"')
 
 
 @dataclass
 class Command:
     words: list[str]
     log: Path
-    updates: int = 0  # if it trains: what its log will count up to
+    updates: int = 1  # if it trains: what its log will count up to
     peak_bytes: int = field(default=0, init=False)  # of host memory, once it has run
 
     def __str__(self) -> str:
         return shlex.join(self.words)
 
-    def share_done(self) -> float:
-        counts = re.findall(r'"num_updates": "(\d+)"', self.log.read_text(errors="replace")) if self.updates else []
-        return min(1, int(counts[-1]) / self.updates) if counts else 0
-
 
 def run_commands(commands: Sequence[Command], label: str, jobs: int = 1, threads: int | None = None) -> None:
-    waiting = list(commands)
-    running: list[tuple[Command, subprocess.Popen[bytes]]] = []
-    shown = 0
-    try:
-        with progress(label, 1000 * len(commands), shown=bool(commands)) as advance:
-            while waiting or running:
-                while waiting and len(running) < jobs:
-                    running.append((waiting[0], _start(waiting.pop(0), threads)))
-                time.sleep(_POLL_SECONDS)
-                running = [(command, process) for command, process in running if not _ended(command, process)]
-                done = len(commands) - len(waiting) - sum(1 - command.share_done() for command, _ in running)
-                advance(int(1000 * done) - shown)
-                shown = int(1000 * done)
-    finally:
-        for _, process in running:
-            process.terminate()
-            process.wait()
-
-
-def _start(command: Command, threads: int | None) -> subprocess.Popen[bytes]:
-    program, *arguments = command.words
     environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    lifeline, our_end = os.pipe()  # the commands end when we close it, or die
+    pool = ThreadPoolExecutor(jobs)
+    with progress(label, sum(each.updates for each in commands), bool(commands)) as advance:
+        try:
+            for future in as_completed([pool.submit(_run, each, lifeline, environment, advance) for each in commands]):
+                future.result()
+        finally:
+            os.close(our_end)
+            pool.shutdown(cancel_futures=True)
+            os.close(lifeline)
+
+
+def _run(command: Command, lifeline: int, environment: dict[str, str], advance: Advance) -> None:
+    program, *arguments = command.words
+    words, done, last_line = [sys.executable, "-m", "alibi_plugin.workers", _MODULES[program], *arguments], 0, ""
     command.log.parent.mkdir(parents=True, exist_ok=True)
-    with command.log.open("a") as log:
-        print(f"$ {command}", file=log, flush=True)
-        words = [sys.executable, "-m", _MODULES[program], *arguments]
-        return subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment)
-
-
-def _ended(command: Command, process: subprocess.Popen[bytes]) -> bool:
-    pid, status, usage = os.wait4(process.pid, os.WNOHANG)  # unlike `poll`, this tells the peak memory
-    if not pid:
-        return False
-    process.returncode = os.waitstatus_to_exitcode(status)
+    with (
+        command.log.open("ab", buffering=0) as log,
+        subprocess.Popen(
+            words, env=environment, stdin=lifeline, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as process,
+    ):
+        log.write(os.fsencode(f"$ {command}\n"))
+        for line in process.stdout or ():
+            log.write(line)
+            last_line = line.decode(errors="replace").strip() or last_line
+            if found := _UPDATES_SO_FAR.search(last_line):
+                advance(int(found[1]) - done)
+                done = int(found[1])
+        _, status, usage = os.wait4(process.pid, 0)  # unlike `wait`, this tells the peak memory
+        process.returncode = os.waitstatus_to_exitcode(status)
     command.peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    advance(command.updates - done)
     if process.returncode:
-        last_line = command.log.read_text(errors="replace").strip().splitlines()[-1]
         cause = "it was killed" if process.returncode < 0 else last_line.split("error: ", 1)[-1][:400]
-        raise UserError(f"{command.words[0]} failed: {cause} (its log is {command.log})")
-    return True
+        raise UserError(f"{program} failed: {cause} (its log is {command.log})")

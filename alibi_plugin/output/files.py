@@ -1,26 +1,38 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Writing files so that nothing of the user's is lost, and a crash or a full disk never leaves half of one."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from alibi_plugin.errors import UserError
+from filelock import FileLock, Timeout
+
+from alibi_plugin.errors import UserError, first_line
+
+LOCK = ".lock"
 
 
 @contextmanager
 def written_aside(path: Path) -> Iterator[Path]:
-    """Yields a temporary name to write to, which becomes `path` once it is whole and on disk."""
-    if path.is_symlink() and path.exists():
-        path = path.resolve()
+    """Yields a temporary name to write to, which becomes `path` once it is whole and on disk.
+
+    If `path` is a link, the link is replaced and its target left alone.
+    """
     aside = path.with_name(path.name + ".tmp")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield aside
         sync(aside)
         aside.replace(path)
+    except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
+        cause = first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
+        raise UserError(
+            f"could not write {path} ({cause}); earlier files are whole, so make room and run again"
+        ) from None
     finally:
         if aside.is_file() or aside.is_symlink():
             aside.unlink()
@@ -40,10 +52,58 @@ def write_json(path: Path, content: Any) -> None:
     write_bytes(path, json.dumps(content, indent=1, allow_nan=False).encode() + b"\n")
 
 
+def write_findings(path: Path, content: dict[str, Any]) -> None:
+    """JSON that says which release computed it."""
+    write_json(path, {"version": version("alibi-plugin"), **content})
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def printable(name: object) -> str:
+    """A file's name may hold bytes that are no text, which no table or plot could take."""
+    return os.fsencode(str(name)).decode(errors="backslashreplace")
+
+
+def real_path(path: Path) -> Path:
+    real = Path(os.path.realpath(path))
+    if any(each.is_symlink() for each in (real, *real.parents)):
+        raise UserError(f"{path} leads into a loop of links; remove that link, or choose another name")
+    return real
+
+
 def check_writable(path: Path, flag: str) -> None:
     """Refuses now what would otherwise fail after all the work."""
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    folder = next(parent for parent in real_path(path).parents if parent.exists())
     if path.exists() and not path.is_file():
         raise UserError(f"{flag} {path} is not a regular file; give a file name")
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UserError(f"{flag} {path} can't be written, since {folder} is not a writable folder; choose another")
+
+
+def check_outputs(outputs: Iterable[tuple[str, Path | None]], inputs: Iterable[Path] = ()) -> None:
+    """Each flag's file must be writable, and neither another output, an input, nor inside an input folder."""
+    taken = {Path(os.path.realpath(path)) for path in inputs}
+    for flag, path in outputs:
+        if path is not None:
+            check_writable(path, flag)
+            if (real := real_path(path)) in taken:
+                raise UserError(f"{flag} {path} would overwrite another file of this command; choose a new name")
+            if taken.intersection(real.parents):
+                raise UserError(f"{flag} {path} lies in a folder that this command reads as text; choose another")
+            taken.add(real)
+
+
+@contextmanager
+def only_writer(folder: Path, refusal: str, patience: float = 0) -> Iterator[None]:
+    """The lock ends with the process, however that ends."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        try:
+            with suppress(NotImplementedError):  # some cluster file systems have no locks
+                held.enter_context(FileLock(folder / LOCK, timeout=patience))
+        except Timeout:
+            raise UserError(refusal) from None
+        yield

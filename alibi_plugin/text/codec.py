@@ -1,21 +1,31 @@
 """Ordinary text to a model's token ids, and back."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import BOS, EOS, PAD, SPECIALS, UNK
+from alibi_plugin.options import BOS, DEFAULT_COLUMN, EOS, PAD, SPECIALS, UNK
 from alibi_plugin.text.containers import files_in
-from alibi_plugin.text.documents import Reader
-from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer, tokenize
+from alibi_plugin.text.documents import Document, Reader
+from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer
 from alibi_plugin.text.vocabulary import TOKENIZER_SETTINGS, Vocabulary
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    symbols: list[str]
+    ids: np.ndarray  # indices into `symbols`
+    words: int  # between white space, and one for each line end, as WikiText counts
+    size: int  # bytes of UTF-8
 
 
 @dataclass(frozen=True)
@@ -24,33 +34,37 @@ class TokenStream:
     ids: np.ndarray
     words: int | None = None  # of the text behind it, where that is known and its words were split
     size: int | None = None  # the same, in bytes
+    documents: tuple[tuple[str, int], ...] = ()  # where they are known: each one's name and end
 
-    def head(self, tokens: int | None) -> "TokenStream":
-        return self if tokens is None or tokens >= len(self.ids) else TokenStream(self.name, self.ids[:tokens])
+    @property
+    def spelt_size(self) -> int | None:
+        """`size`, unless there is an <unk>: one cheap token would then stand for any amount of text."""
+        return None if (self.ids == UNK).any() else self.size
 
 
 class TextCodec:
-    """Ordinary text to a model's token ids, and back."""
-
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
         self.tokenizer: Tokenizer = recorded_tokenizer(vocabulary.files, vocabulary.origin)
-        self._recorded = TOKENIZER_SETTINGS in vocabulary.files
 
     @property
     def dictionary(self) -> Any:
         return self.vocabulary.dictionary
 
-    def read_file(self, path: Path, encoding: str | None = None, column: str = "text") -> TokenStream:
+    def read_file(
+        self, path: Path, encoding: str | None = None, column: str = DEFAULT_COLUMN, first_tokens: int | None = None
+    ) -> TokenStream:
         """Anything that `prepare` reads, treated as `prepare` treated the training text."""
-        reader = self._reader(encoding=encoding, column=column)
-        chunks = (chunk for file in files_in(path) for document in reader.documents(file) for chunk in document)
-        stream = self._stream(chunks, str(path))
+        reader = self.tokenizer.reader(encoding=encoding, column=column, finds_articles=True)
+        stream = self._stream(
+            (each for file in files_in(path) for each in reader.documents(file)), str(path), first_tokens
+        )
         reader.report()
         return stream
 
     def read_text(self, text: str) -> TokenStream:
-        return self._stream(self._reader().text(text, "the text"), "the text")
+        reader = replace(self.tokenizer.reader(), marks_documents=False)
+        return self._stream([Document("the text", reader.text(text, "the text"))], "the text")
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """Without an end of line, unless the prompt has one."""
@@ -67,21 +81,40 @@ class TextCodec:
                 lines[-1].append(self.symbols[token])
         return "\n".join(map(self.tokenizer.detokenize, lines))
 
-    def _reader(self, **options: Any) -> Reader:
-        return Reader(unwrap=self.tokenizer.unwrap, pretokenized=self.tokenizer.pretokenized, **options)
+    def part(self, name: str, ids: np.ndarray) -> TokenStream:
+        """Some of a text's tokens. Only a lossless tokenizer can tell how much text they stand for."""
+        if self.tokenizer.pretokenized or not self.tokenizer.lossless:
+            return TokenStream(name, ids)
+        text = self.decode(ids.tolist())
+        return TokenStream(name, ids, _words(text), len(text.encode()))
 
-    def _stream(self, chunks: Iterable[str], name: str) -> TokenStream:
-        parts, words, size = [np.zeros(0, np.int64)], 0, 0
-        for chunk in chunks:
-            tokenized = tokenize(self.tokenizer, chunk)
+    def _stream(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
+        parts, ends, tokens, words, size, continues = [np.zeros(0, np.int64)], {}, 0, 0, 0, False
+        chunks = ((number, each.name, chunk) for number, each in enumerate(documents) for chunk in each.chunks)
+        for number, document, chunk in chunks:
+            tokenized, continues = tokenize(self.tokenizer, chunk, continues), chunk[-1:] not in "\n"
             parts.append(symbol_ids(tokenized.symbols, self.vocabulary)[tokenized.ids])
-            words, size = words + tokenized.words, size + tokenized.size
+            tokens, words, size = tokens + len(parts[-1]), words + tokenized.words, size + tokenized.size
+            if len(parts[-1]) and (most is None or tokens - len(parts[-1]) < most):
+                ends[number] = document, min(tokens, most or tokens)
+            if most is not None and tokens > most:
+                break
         ids = np.concatenate(parts)
         if (ids == EOS).all():
             raise UserError(f"{name} is empty; give some text to score")
-        if not self._recorded:
+        if TOKENIZER_SETTINGS not in self.vocabulary.files:
             logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
-        return TokenStream(name, ids) if self.tokenizer.pretokenized else TokenStream(name, ids, words, size)
+        whole = tokens == len(ids[:most]) and not self.tokenizer.pretokenized
+        stream = TokenStream(name, ids, words, size) if whole else self.part(name, ids[:most])
+        return replace(stream, documents=tuple(ends.values()))
+
+
+def tokenize(tokenizer: Tokenizer, text: str, continues: bool = False) -> Tokenized:
+    """Each chunk numbers its own symbols, so that worker processes share nothing."""
+    tokens = tokenizer.tokenize(text, continues)
+    numbers: dict[str, int] = defaultdict(count().__next__)
+    ids = np.fromiter(map(numbers.__getitem__, tokens), np.uint32, len(tokens))
+    return Tokenized(list(numbers), ids, len(tokens) if tokenizer.pretokenized else _words(text), len(text.encode()))
 
 
 def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:
@@ -91,5 +124,8 @@ def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:
     for word in (SPECIALS[BOS], SPECIALS[EOS]):
         if word in symbols:
             logger.warning("the text has the word %s, which becomes that control token, as in fairseq", word)
-    ids = [EOS if symbol == LINE_END else vocabulary.ids.get(symbol, UNK) for symbol in symbols]
-    return np.array(ids, np.int64)
+    return np.array([EOS if symbol == LINE_END else vocabulary.ids.get(symbol, UNK) for symbol in symbols], np.int64)
+
+
+def _words(text: str) -> int:
+    return len(text.split()) + text.count("\n")

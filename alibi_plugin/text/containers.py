@@ -1,6 +1,6 @@
-"""Files inside folders, zips and compressed streams.
+"""Files inside folders, archives and compressed streams.
 
-Nothing is ever unpacked to disk, so no name in an archive can make us write anywhere.
+No member of an archive is ever written out under its name, so no name can make us write anywhere.
 """
 
 import bz2
@@ -9,11 +9,17 @@ import gzip
 import io
 import lzma
 import re
+import shutil
+import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from importlib import import_module
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
@@ -21,57 +27,66 @@ from alibi_plugin.errors import UserError, first_line
 
 MAX_RATIO = 100  # text packs 3 to 10 times
 ALWAYS_ALLOWED_BYTES = 64 * 2**20
+MAX_NESTING = 3
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
-_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+
+_DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda stream: import_module("pyarrow").CompressedInputStream(stream, "zstd"),
 }
-_DAMAGE = (EOFError, OSError, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_COMPRESSED = re.compile(r"\.(gz|xz|bz2|zstd?)$")
+_ARCHIVE_NAME = re.compile(r"\.(zip|tar(\.(gz|xz|bz2|zstd?))?|tgz|txz|tbz2?|tzst)$", re.IGNORECASE)
+_ARCHIVE_START = re.compile(rb"PK\x03\x04|PK\x05\x06|.{257}ustar(\x0000|  \x00)", re.DOTALL)
+_WEB_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
+_DAMAGE = (EOFError, OSError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
-_CLUTTER = ("__MACOSX", "Thumbs.db", "desktop.ini")
+_CLUTTER = re.compile(r"\.(?!\.?$).*|__MACOSX|Thumbs\.db|desktop\.ini")
 
 
 @dataclass(frozen=True)
 class SourceFile:
     path: Path
-    member: zipfile.ZipInfo | None = None
-    archive: zipfile.ZipFile | None = None
+    members: tuple[str, ...] = ()  # the way into the archive at `path`
 
     @property
     def name(self) -> str:
-        return f"{self.path}/{self.member.filename}" if self.member else str(self.path)
-
-    @property
-    def identity(self) -> tuple[Path, str]:
-        return self.path.resolve(), self.member.filename if self.member else ""
+        return "/".join([str(self.path), *self.members])
 
     @property
     def base_name(self) -> str:
         """In lower case, without folders or a compression suffix."""
-        return re.sub(r"\.(gz|xz|bz2)$", "", PurePosixPath(self.name).name.lower())
+        return _COMPRESSED.sub("", PurePosixPath(self.name).name.lower())
 
     @contextmanager
-    def open(self) -> Iterator[IO[bytes]]:
+    def open(self) -> Iterator[io.BufferedReader]:
         """The content, decompressed if its first bytes call for that."""
-        with ExitStack() as stack:
-            stream: Any = self.archive.open(self.member) if self.archive and self.member else self.path.open("rb")
-            stack.enter_context(stream)
+        archive = self.members and _members(SourceFile(self.path, self.members[:-1]))
+        with archive[self.members[-1]]() if archive else self.path.open("rb") as stream:
             try:
-                head = stream.peek(16)
-                for magic, decompress in _DECOMPRESSORS.items():
-                    if re.match(magic, head):
-                        packed = self.member.compress_size if self.member else self.path.stat().st_size
-                        limited = _Limited(stack.enter_context(decompress(stream)), packed, self.name)
-                        stream = io.BufferedReader(limited)
-                yield stream
+                if _WEB_PAGE.match(head := stream.peek(16)) and _COMPRESSED.search(self.name):
+                    raise EOFError("it is a web page")
+                magic = next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None)
+                yield stream if magic is None else io.BufferedReader(_Limited(_DECOMPRESSORS[magic](stream), self))
             except _DAMAGE as error:
+                if isinstance(error, OSError) and error.errno:  # the system's fault, such as a full disk
+                    raise
                 raise UserError(f"{self.name} is damaged ({first_line(error)}); fetch it again") from None
+
+    def head(self, size: int = 512) -> bytes:
+        with self.open() as stream:
+            return stream.read(size)
+
+    def check_unpacked_size(self, size: int) -> None:
+        if size > ALWAYS_ALLOWED_BYTES and size > MAX_RATIO * self.path.stat().st_size:
+            raise UserError(f"{self.name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it first")
 
 
 class _Limited(io.RawIOBase):
-    def __init__(self, stream: Any, packed: int, name: str) -> None:
-        self._stream, self._packed, self._name, self._unpacked = stream, packed, name, 0
+    def __init__(self, stream: Any, file: SourceFile) -> None:
+        self._stream, self._file, self._unpacked = stream, file, 0
 
     def readable(self) -> bool:
         return True
@@ -79,12 +94,12 @@ class _Limited(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count: int = self._stream.readinto(buffer)
         self._unpacked += count
-        _check_unpacked_size(self._unpacked, self._packed, self._name)
+        self._file.check_unpacked_size(self._unpacked)
         return count
 
 
-def files_in(path: Path, include: str | None = None, without: Path | None = None) -> list[SourceFile]:
-    """A file, or the files in a folder or zip, by name. Hidden ones and the folder `without` are left out."""
+def files_in(path: Path, include: str | None = None, without: Path | None = None) -> Iterator[SourceFile]:
+    """A file, or the files in a folder or archive, by name. Hidden ones and the folder `without` are left out."""
     if not path.exists():
         raise UserError(f"{path} does not exist; check the path")
     if not (path.is_dir() or path.is_file()):
@@ -93,48 +108,70 @@ def files_in(path: Path, include: str | None = None, without: Path | None = None
     def wanted(name: str) -> bool:
         return include is None or name == str(path) or fnmatch.fnmatch(PurePosixPath(name).name, include)
 
-    paths = _walk(path, {without.resolve()} if without else set())
-    opened = (each for each in paths if wanted(str(each)) or each.suffix.lower() == ".zip")
-    found = [file for each in opened for file in _members(each) if wanted(file.name)]
-    if not found:
+    _members.cache_clear()  # an archive may have changed since it was last read
+    paths = paths_in(path, {without.resolve()} if without else set())
+    files = (file for each in paths for file in _unpacked(SourceFile(each), wanted))
+    if (first := next(files, None)) is None:
         raise UserError(f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path")
-    return found
+    return chain([first], files)
 
 
-def _walk(path: Path, visited: set[Path]) -> Iterator[Path]:
+def paths_in(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """Unlike `rglob`, this follows links to folders, each once."""
     if not path.is_dir():
-        if not path.is_file():
-            raise UserError(f"{path} is a broken link or not a regular file; remove it")
         yield path
-    elif path.resolve() not in visited:  # links can form loops
+    elif path.resolve() not in visited:
         visited.add(path.resolve())
-        for child in sorted(path.iterdir()):
-            if not _is_clutter(child.name):
-                yield from _walk(child, visited)
+        for child in sorted(child for child in path.iterdir() if not _CLUTTER.fullmatch(child.name)):
+            yield from paths_in(child, visited)
 
 
-def _is_clutter(name: str) -> bool:
-    return (name.startswith(".") and name not in (".", "..")) or name in _CLUTTER
+def _unpacked(file: SourceFile, wanted: Callable[[str], bool]) -> Iterator[SourceFile]:
+    if not (wanted(file.name) or _ARCHIVE_NAME.search(file.name)):
+        return
+    if not file.path.is_file():
+        raise UserError(f"{file.path} is a broken link or no regular file; remove it, or leave it out with --include")
+    if (head := file.head()).startswith(LFS_POINTER):
+        raise UserError(f"{file.name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    if not _ARCHIVE_START.match(head):
+        if _ARCHIVE_NAME.search(file.name):
+            raise UserError(f"{file.name} is not the archive that its name says; fetch it again, or rename it")
+        yield file
+    elif len(file.members) == MAX_NESTING:
+        raise UserError(f"{file.name} is an archive inside {MAX_NESTING} others; unpack them first")
+    else:
+        for name in sorted(name for name in _members(file) if not any(map(_CLUTTER.fullmatch, name.split("/")))):
+            yield from _unpacked(SourceFile(file.path, (*file.members, name)), wanted)
 
 
-def _members(path: Path) -> list[SourceFile]:
-    with path.open("rb") as file:
-        if file.read(4) not in (b"PK\x03\x04", b"PK\x05\x06"):
-            return [SourceFile(path)]
-    try:
-        archive = zipfile.ZipFile(path)
-    except _DAMAGE as error:
-        raise UserError(f"{path} is damaged ({first_line(error)}); fetch it again") from None
-    members = sorted((each for each in archive.infolist() if not each.is_dir()), key=lambda each: each.filename)
+@lru_cache(maxsize=MAX_NESTING + 1)  # only these few stay open, however many archives there are
+def _members(file: SourceFile) -> dict[str, Callable[[], Any]]:
+    """How to open each file of an archive."""
+    with file.open() as stream:
+        if stream.seekable() and not file.members:
+            whole: IO[bytes] = file.path.open("rb")
+        else:  # members are read in order of name, which a packed stream allows only through a nameless copy
+            shutil.copyfileobj(stream, whole := tempfile.TemporaryFile())  # noqa: SIM115
+            whole.seek(0)
+        return _zip_members(file, whole) if file.head(4) in (b"PK\3\4", b"PK\5\6") else _tar_members(file, whole)
+
+
+def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
+    archive = zipfile.ZipFile(stream)
+    members = [each for each in archive.infolist() if not each.is_dir()]
     if any(each.filename in ("[Content_Types].xml", "mimetype") for each in members):
-        raise UserError(f"{path} is an office document or e-book; save it as plain text first")
+        raise UserError(f"{file.name} is an office document or e-book; save it as plain text first")
     if any(each.flag_bits & 1 or each.compress_type not in _ZIP_METHODS for each in members):
-        raise UserError(f"{path} is encrypted or packed in a rare way; unpack it first")
-    _check_unpacked_size(sum(each.file_size for each in members), path.stat().st_size, str(path))
-    wanted = [each for each in members if not any(map(_is_clutter, PurePosixPath(each.filename).parts))]
-    return [SourceFile(path, member, archive) for member in wanted]
+        raise UserError(f"{file.name} is encrypted or packed in a rare way; unpack it first")
+    file.check_unpacked_size(sum(each.file_size for each in members))
+    return {each.filename: partial(archive.open, each) for each in members}
 
 
-def _check_unpacked_size(unpacked: int, packed: int, name: str) -> None:
-    if unpacked > max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed):
-        raise UserError(f"{name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it yourself")
+def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
+    archive = tarfile.TarFile(fileobj=stream)
+    members = [each for each in archive if each.isfile()]
+    stream.seek(archive.offset)
+    if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut or bad header for the end
+        raise EOFError("it ends too early")
+    file.check_unpacked_size(sum(each.size for each in members))
+    return {each.name.removeprefix("./"): partial(archive.extractfile, each) for each in members}

@@ -1,17 +1,20 @@
-"""The documents in a file: the whole of a text file, or each row of a JSON Lines or Parquet file."""
+"""The documents in a file: the whole of a text file, each row of a table, or each article of WikiText."""
 
-import json
+import io
 import logging
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
-from typing import Any
+from functools import partial
+from itertools import chain, groupby, islice, pairwise
+from typing import Any, NamedTuple
 
-from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.text import encoding as decoding
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import DEFAULT_COLUMN
+from alibi_plugin.text import encoding
 from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.rows import csv_rows, json_rows, parquet_rows
 from alibi_plugin.text.unwrapping import is_hard_wrapped, unwrapped
 
 logger = logging.getLogger(__name__)
@@ -20,7 +23,16 @@ UNWRAP_CHOICES = ("auto", "yes", "no")
 
 _PAD_WORD = re.compile(r"(?<!\S)<pad>(?!\S)")
 _ODD_SPACES = "\u00a0\u2028\u0085\u200b"
-_PARQUET_BATCH_BYTES = 2**24
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_BLANK_LINES = re.compile(r"(?<=\n)[^\S\n]*\n")
+_WIKITEXT_LINE, _WIKITEXT_BLANK = re.compile(r" (.* )?\n"), " \n"
+_WIKITEXT_TITLE = re.compile(r" = [^=].* = \n")
+_LINES_TO_JUDGE = 10
+
+
+class Document(NamedTuple):
+    name: str
+    chunks: Iterable[str]  # to be read before the next document is asked for
 
 
 @dataclass
@@ -28,34 +40,36 @@ class Reader:
     """Gives each document as chunks of clean text, and counts what is worth reporting."""
 
     encoding: str | None = None
-    column: str = "text"
+    column: str = DEFAULT_COLUMN
     unwrap: str = "no"
     pretokenized: bool = False  # the words go into the dictionary as they are; otherwise accents are composed
+    marks_documents: bool = False  # each ends with a blank line, and has no other
+    finds_articles: bool = False  # otherwise a file of WikiText is one document, which is faster
+    drops_nul: bool = False  # from rows, for a download that the user can't mend
     unwrapped_documents: int = 0
     odd_spaces: int = 0
 
-    def documents(self, file: SourceFile) -> Iterator[Iterable[str]]:
-        with file.open() as stream:
-            head = stream.read(2**12)
-        if head.startswith(b"PAR1") and (b"\0" in head or file.base_name.endswith(".parquet")):
-            rows = self._parquet_rows(file)
-        elif file.base_name.endswith((".csv", ".tsv")):
-            raise UserError(f"{file.name} is a table; save its text column as JSON Lines, Parquet or a .txt file")
-        else:
-            pieces = decoding.decoded(file.open, file.name, self.encoding)
-            first = next(pieces)
-            if not self._is_json_lines(file, first):
-                yield self._prepared(decoding.chunks(chain([first], pieces), file.name), file.name)
-                return
-            rows = self._json_rows(chain([first], pieces), file.name)
-        for number, text in rows:
-            yield self._row(text, f"{file.name}, row {number}")
+    def documents(self, file: SourceFile) -> Iterator[Document]:
+        head = file.head(2**12)
+        if file.base_name.endswith(".parquet") or (head.startswith(b"PAR1") and b"\0" in head):
+            yield from self._rows(parquet_rows(file, self.column), file.name, "utf-8")
+            return
+        codec = encoding.choose_codec(file, self.encoding)
+        encoding.check_is_text(start := head.decode(codec, "replace"), file.name)
+        with encoding.opened_text(file, codec) as text:
+            if file.base_name.endswith((".csv", ".tsv")):
+                yield from self._rows(csv_rows(text, file.name, self.column), file.name, codec)
+            elif file.base_name.endswith((".jsonl", ".ndjson", ".json")) or _JSON_START.match(start):
+                yield from self._rows(json_rows(text, file.name, self.column), file.name, codec)
+            else:
+                is_wikitext = _is_wikitext(io.StringIO(start[: start.rfind("\n") + 1], newline=None))
+                yield from self._whole(iter(partial(text.read, 2**20), ""), file.name, codec, is_wikitext)
 
-    def text(self, text: str, name: str) -> Iterable[str]:
+    def text(self, text: str, name: str, codec: str = "utf-8") -> Iterable[str]:
         """The same for text that is already a string."""
-        if not text.isascii() and re.search("[\ud800-\udfff]", text):
-            raise UserError(f"{name} has a broken character (a lone surrogate); remove it")
-        return self._prepared(decoding.chunks([decoding.cleaned(text, name)], name), name)
+        if "\r" in text:
+            text = text.replace("\r\n", "\n").replace("\r", "\n")
+        return self._prepared(encoding.cleaned([text], name, codec), name)
 
     def report(self) -> None:
         if self.unwrapped_documents:
@@ -67,23 +81,42 @@ class Reader:
                 self.odd_spaces,
             )
 
-    def _row(self, text: Any, name: str) -> Iterable[str]:
-        if not isinstance(text, str):
-            raise UserError(f"{name} has no text in {self.column!r}; mend the row, or pass --text-column")
-        return self.text(text or " \n", name)  # WikiText's Parquet files store its blank lines as ""
+    def _rows(self, rows: Iterable[Any], name: str, codec: str) -> Iterator[Document]:
+        texts = (self._row_text(row, f"{name}, row {number}") for number, row in enumerate(rows, start=1))
+        first = list(islice(texts, _LINES_TO_JUDGE))
+        if _is_wikitext(first):  # whose tables have a row for each line
+            lines = (text if text.endswith("\n") else text + "\n" for text in chain(first, texts))
+            yield from self._whole(lines, name, codec, is_wikitext=True)
+            return
+        for number, text in enumerate(chain(first, texts), start=1):
+            yield Document(row := f"{name}, row {number}", self.text(text, row, codec))
 
-    def _prepared(self, chunks: Iterator[str], name: str) -> Iterable[str]:
+    def _row_text(self, row: Any, name: str) -> str:
+        if not isinstance(row, str):
+            raise UserError(f"{name} has no text in {self.column!r}; mend the row, or pass --text-column")
+        return (row.replace("\0", "") if self.drops_nul else row) or _WIKITEXT_BLANK
+
+    def _whole(self, pieces: Iterable[str], name: str, codec: str, is_wikitext: bool) -> Iterator[Document]:
+        chunks = encoding.cleaned(pieces, name, codec)
+        if not (is_wikitext and (self.finds_articles or self.marks_documents)):
+            yield Document(name, self._prepared(chunks, name))
+            return
+        for number, lines in groupby(_lines_by_article(chunks), key=lambda pair: pair[0]):
+            article = f"{name}, article {number}"
+            yield Document(article, self._prepared(encoding.chunks((line for _, line in lines), name), article))
+
+    def _prepared(self, chunks: Iterator[str], name: str) -> Iterator[str]:
         if self.pretokenized:
             chunks = self._checked_words(chunks, name)
         else:
             chunks = (unicodedata.normalize("NFC", chunk) for chunk in chunks)
-        if self.unwrap == "no":
-            return chunks
-        first = next(chunks, "")
-        if self.unwrap == "yes" or (first.count("\n") > 1 and is_hard_wrapped(first)):
-            self.unwrapped_documents += 1
-            return decoding.chunks(unwrapped(chain([first], chunks)), name)
-        return chain([first], chunks)
+        if self.unwrap != "no":
+            first = next(chunks, "")
+            chunks = chain([first], chunks)
+            if self.unwrap == "yes" or (first.count("\n") > 1 and is_hard_wrapped(first)):
+                self.unwrapped_documents += 1
+                chunks = encoding.chunks(unwrapped(chunks), name)
+        return _marked(chunks) if self.marks_documents else chunks
 
     def _checked_words(self, chunks: Iterator[str], name: str) -> Iterator[str]:
         lines = 0
@@ -96,47 +129,28 @@ class Reader:
             lines += chunk.count("\n")
             yield chunk
 
-    def _is_json_lines(self, file: SourceFile, start: str) -> bool:
-        if file.base_name.endswith((".jsonl", ".ndjson", ".json")):
-            return True
-        first_row = start.lstrip().partition("\n")[0]
-        return first_row.startswith('{"') and f'"{self.column}":' in first_row
 
-    def _json_rows(self, pieces: Iterable[str], name: str) -> Iterator[tuple[int, Any]]:
-        for number, line in enumerate(_lines(pieces), start=1):
-            if not line.strip():
-                continue
-            try:
-                row = json.loads(line)
-            except (ValueError, RecursionError):
-                row = None
-            if not isinstance(row, dict):
-                raise UserError(f"{name}, line {number}, is not a JSON object; JSON Lines has one on each line")
-            yield number, row.get(self.column)
-
-    def _parquet_rows(self, file: SourceFile) -> Iterator[tuple[int, Any]]:
-        import pyarrow
-        from pyarrow import parquet
-
-        try:
-            with file.open() as stream:
-                table = parquet.ParquetFile(stream, buffer_size=_PARQUET_BATCH_BYTES, pre_buffer=False)
-                if self.column not in (names := table.schema_arrow.names):
-                    raise UserError(f"{file.name} has no column {self.column!r}; pass --text-column, from {names}")
-                size = sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups))
-                rows = min(2**14, max(1, _PARQUET_BATCH_BYTES * table.metadata.num_rows // max(1, size)))
-                batches = table.iter_batches(rows, columns=[self.column])
-                yield from enumerate((text for batch in batches for text in batch[0].to_pylist()), start=1)
-        except (pyarrow.ArrowException, UnicodeError) as error:
-            raise UserError(f"{file.name} is not readable Parquet ({first_line(error)}); fetch it again") from None
+def _is_wikitext(lines: Iterable[str]) -> bool:
+    """Each of its lines starts and ends with a space."""
+    first = list(islice(lines, _LINES_TO_JUDGE))
+    return all(map(_WIKITEXT_LINE.fullmatch, first)) and any(map(str.strip, first))
 
 
-def _lines(pieces: Iterable[str]) -> Iterator[str]:
-    start: list[str] = []
-    for piece in pieces:
-        *ended, unfinished = piece.split("\n")
-        for line in ended:
-            yield "".join([*start, line])
-            start = []
-        start.append(unfinished)
-    yield "".join(start)
+def _lines_by_article(chunks: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """A title stands between blank lines. Some captions look like one, but don't."""
+    lines = chain([_WIKITEXT_BLANK], chain.from_iterable(map(io.StringIO, chunks)), [""])
+    number, has_text = 1, False
+    for (before, line), (_, after) in pairwise(pairwise(lines)):
+        number += has_text and before == after == _WIKITEXT_BLANK and bool(_WIKITEXT_TITLE.fullmatch(line))
+        has_text |= line != _WIKITEXT_BLANK
+        yield number, line
+
+
+def _marked(chunks: Iterable[str]) -> Iterator[str]:
+    last = ""
+    for chunk in chunks:
+        if chunk := _BLANK_LINES.sub("", (last or "\n") + chunk)[1:]:
+            last = chunk[-1]
+            yield chunk
+    if last:
+        yield "\n"

@@ -2,25 +2,26 @@
 
 import io
 import json
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
-from itertools import count
 from typing import Any, ClassVar
 
-import numpy as np
-
 from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.options import SPECIALS, UNK
+from alibi_plugin.text.documents import Reader
 from alibi_plugin.text.vocabulary import TOKENIZER_MODEL, TOKENIZER_SETTINGS
 
 FORMAT_VERSION = 1
-UNKNOWN = "<unk>"
+UNKNOWN = SPECIALS[UNK]
 LINE_END = "\0"  # no text holds it, so a literal "</s>" can't pass for the end of a line
+NORMALIZATIONS = ("none", "nfkc")
 
 _MIN_SIZE_FOR_BYTES = 400  # smaller vocabularies can't spare 256 symbols
+_EASILY_LOST = " Two  spaces,\t10⁶！ "
 
 
+@dataclass(frozen=True)
 class Tokenizer:
     """Splits at white space, exactly as `fairseq-preprocess` does. The others subclass it."""
 
@@ -28,20 +29,31 @@ class Tokenizer:
     pretokenized: ClassVar[bool] = True
     subwords: ClassVar[bool] = False
 
-    def __init__(self, model: bytes = b"", language: str = "en", unwrap: str = "no") -> None:
-        self.model, self.language, self.unwrap = model, language, unwrap
+    model: bytes = b""
+    language: str = "en"
+    unwrap: str = "no"
+    marks_documents: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.language, self.unwrap)  # without the library's objects
+        return type(self), astuple(self)  # without the library's objects
 
-    def tokenize(self, text: str) -> list[str]:
-        """The symbols, with LINE_END for each line end."""
+    def reader(self, **options: Any) -> Reader:
+        """Treats text as the corpus's was treated."""
+        return Reader(
+            unwrap=self.unwrap, pretokenized=self.pretokenized, marks_documents=self.marks_documents, **options
+        )
+
+    def tokenize(self, text: str, continues: bool = False) -> list[str]:
+        """The symbols, with LINE_END for each line end. Text that `continues` a line starts with a space."""
         if self.pretokenized:
             return text.replace("\n", f" {LINE_END} ").split()
+        if continues:  # a line's first space is not encoded as a later one is
+            return self.tokenize("a" + text)[len(self.tokenize("a")) :]
         symbols: list[str] = []
-        for line in self._tokenize_lines(text.split("\n")):
-            symbols += line
-            symbols.append(LINE_END)
+        for line, tokens in zip(lines := text.split("\n"), self._tokenize_lines(lines), strict=True):
+            if tokens or not (line and self.marks_documents):  # a line that vanishes would pass for a document's end
+                symbols += tokens
+                symbols.append(LINE_END)
         return symbols[:-1]
 
     def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
@@ -55,9 +67,14 @@ class Tokenizer:
         """All that it can give, where that is known. They enter the dictionary even if training lacks them."""
         return []
 
+    @cached_property
+    def lossless(self) -> bool:
+        """Whether symbols other than <unk> decode to the very text that they came from."""
+        return self.detokenize(self.tokenize(_EASILY_LOST)) == _EASILY_LOST
+
     def files(self) -> dict[str, bytes]:
-        settings = {"format_version": FORMAT_VERSION, "name": self.name}
-        settings |= {"language": self.language, "unwrap": self.unwrap}
+        settings = {"format_version": FORMAT_VERSION, "name": self.name, "language": self.language}
+        settings |= {"unwrap": self.unwrap} | ({"marks_documents": True} if self.marks_documents else {})
         model = {TOKENIZER_MODEL: self.model} if self.model else {}
         return {TOKENIZER_SETTINGS: json.dumps(settings).encode() + b"\n", **model}
 
@@ -78,8 +95,22 @@ class Moses(Tokenizer):
         return self._rules[1].detokenize(symbols, unescape=False)
 
 
-class SentencePiece(Tokenizer):
-    name, pretokenized, subwords = "sentencepiece", False, True
+class _Subwords(Tokenizer):
+    """A library's model, which knows its pieces by number."""
+
+    pretokenized, subwords = False, True
+    _pieces: Any  # each number's symbol
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {piece: index for index, piece in self._pieces.items()}
+
+    def symbols(self) -> list[str]:
+        return list(self._ids)
+
+
+class SentencePiece(_Subwords):
+    name = "sentencepiece"
 
     @cached_property
     def _processor(self) -> Any:
@@ -91,71 +122,85 @@ class SentencePiece(Tokenizer):
             raise UserError("the tokenizer model is not a SentencePiece model; give a .model file") from None
 
     @cached_property
-    def _pieces(self) -> list[str]:
-        ids = range(self._processor.get_piece_size())
-        return [UNKNOWN if self._processor.is_unknown(i) else self._processor.id_to_piece(i) for i in ids]
+    def _pieces(self) -> dict[int, str]:
+        model = self._processor
+        ids = (i for i in range(model.get_piece_size()) if not model.is_control(i))
+        return {i: UNKNOWN if model.is_unknown(i) else _symbol(model.id_to_piece(i), i) for i in ids}
 
     def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
         return ([self._pieces[i] for i in ids] for ids in self._processor.encode(lines, num_threads=1))
 
     def detokenize(self, symbols: list[str]) -> str:
-        return self._processor.decode_pieces(symbols) if symbols else ""
-
-    def symbols(self) -> list[str]:
-        return [piece for i, piece in enumerate(self._pieces) if not self._processor.is_control(i)]
-
-
-class WordPiece(Tokenizer):
-    """BERT's. Its model is a vocab.txt; text is lower-cased unless that has capital letters."""
-
-    name, pretokenized, subwords = "wordpiece", False, True
+        return self._processor.decode([self._ids.get(each, self._ids[UNKNOWN]) for each in symbols]) if symbols else ""
 
     @cached_property
-    def _pieces(self) -> list[str]:
-        pieces = self.model.decode("utf-8-sig", "replace").split()
-        if "[UNK]" not in pieces:
-            raise UserError("the tokenizer model is not a WordPiece vocabulary; give a vocab.txt that has [UNK]")
-        # Without BERT's own markers, so that "[CLS]" in a text stays text.
-        return [UNKNOWN, *dict.fromkeys(piece for piece in pieces if piece[0] + piece[-1] != "[]")]
+    def lossless(self) -> bool:
+        return self._processor.normalize(_EASILY_LOST).endswith(_EASILY_LOST.replace(" ", "▁"))
+
+
+class HuggingFace(_Subwords):
+    """Its model is a tokenizer.json."""
+
+    name = "huggingface"
 
     @cached_property
     def _tokenizer(self) -> Any:
         import tokenizers
 
-        ids = {piece: index for index, piece in enumerate(self._pieces)}
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(self.model.decode("utf-8-sig"))
+        except Exception:  # the library raises no narrower type
+            raise UserError("the tokenizer model is not a Hugging Face tokenizer; give its tokenizer.json") from None
+        # The file may ask for all of these. With the last, "<s>" in a text stays text.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+    @cached_property
+    def _pieces(self) -> dict[int, str]:
+        model, ids = json.loads(self._tokenizer.to_str())["model"], self._tokenizer.get_vocab()
+        unknown = model.get("unk_id", ids.get(model.get("unk_token")))
+        return {i: UNKNOWN if i == unknown else _symbol(piece, i, SPECIALS) for piece, i in ids.items()}
+
+    def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
+        encoded = self._tokenizer.encode_batch_fast(lines, add_special_tokens=False)
+        return ([self._pieces[i] for i in line.ids] for line in encoded)
+
+    def detokenize(self, symbols: list[str]) -> str:
+        return self._tokenizer.decode([self._ids[each] for each in symbols if each in self._ids], False)
+
+
+class WordPiece(HuggingFace):
+    """BERT's. Its model is a vocab.txt; text is lower-cased unless that has capital letters."""
+
+    name = "wordpiece"
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        import tokenizers
+
+        pieces = self.model.decode("utf-8-sig", "replace").split()
+        if "[UNK]" not in pieces:
+            raise UserError("the tokenizer model is not a WordPiece vocabulary; give a vocab.txt that has [UNK]")
+        # Without BERT's own markers, so that "[CLS]" in a text stays text.
+        kept = dict.fromkeys([UNKNOWN, *(piece for piece in pieces if piece[0] + piece[-1] != "[]")])
+        ids = {piece: index for index, piece in enumerate(kept)}
         tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token=UNKNOWN))
         tokenizer.normalizer = tokenizers.normalizers.BertNormalizer(lowercase="A" not in ids)
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
         tokenizer.decoder = tokenizers.decoders.WordPiece()
         return tokenizer
 
-    def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
-        return ([self._pieces[i] for i in line.ids] for line in self._tokenizer.encode_batch_fast(lines))
 
-    def detokenize(self, symbols: list[str]) -> str:
-        return self._tokenizer.decoder.decode(symbols)
-
-    def symbols(self) -> list[str]:
-        return self._pieces
+TOKENIZERS = {each.name: each for each in (Tokenizer, Moses, SentencePiece, WordPiece, HuggingFace)}
 
 
-@dataclass(frozen=True)
-class Tokenized:
-    symbols: list[str]
-    ids: np.ndarray  # indices into `symbols`
-    words: int  # between white space, and one for each line end, as WikiText counts
-    size: int  # bytes of UTF-8
-
-
-def tokenize(tokenizer: Tokenizer, text: str) -> Tokenized:
-    tokens = tokenizer.tokenize(text)
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    ids = np.fromiter(map(numbers.__getitem__, tokens), np.uint32, len(tokens))
-    words = len(tokens) if tokenizer.pretokenized else len(text.split()) + text.count("\n")
-    return Tokenized(list(numbers), ids, words, len(text.encode()))
-
-
-TOKENIZERS = {each.name: each for each in (Tokenizer, Moses, SentencePiece, WordPiece)}
+def _symbol(piece: str, index: int, taken: tuple[str, ...] = ()) -> str:
+    """A piece that no line of dict.txt can hold goes by its number."""
+    return f"<#{index}>" if piece in taken or any(each in piece for each in "\r\n\0") else piece
 
 
 def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
@@ -167,27 +212,34 @@ def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
         if settings["format_version"] > FORMAT_VERSION:
             raise UserError(f"the tokenizer of {origin} comes from a later release; upgrade this one")
         kind = TOKENIZERS[settings["name"]]
-        return kind(files[TOKENIZER_MODEL] if kind.subwords else b"", settings["language"], settings["unwrap"])
+        model = files[TOKENIZER_MODEL] if kind.subwords else b""
+        return kind(model, settings["language"], settings["unwrap"], settings.get("marks_documents", False))
     except (json.JSONDecodeError, KeyError, TypeError):
         raise UserError(f"the tokenizer files beside {origin} are damaged or missing; restore them") from None
 
 
-def train_sentencepiece(lines: Iterable[str], size: int) -> bytes:
+def train_sentencepiece(lines: Iterable[str], size: int, normalization: str = "none") -> bytes:
     """A BPE model of at most `size` symbols. Rare characters are spelt in bytes, so none is unknown."""
     from sentencepiece import SentencePieceTrainer
 
-    model = io.BytesIO()
+    model, spells_bytes = io.BytesIO(), size >= _MIN_SIZE_FOR_BYTES
+    sample = list(lines)  # here, since the library would turn a Ctrl-C while it reads into an error of its own
+    as_given: dict[str, Any] = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    as_given |= {"allow_whitespace_only_pieces": True}
+    if not spells_bytes and any("\t" in line for line in sample):  # the trainer itself never makes a tab a symbol
+        as_given["user_defined_symbols"] = ["\t"]
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=iter(lines),
+            sentence_iterator=iter(sample),
             model_writer=model,
             model_type="bpe",
             vocab_size=size - 1,  # fairseq adds <pad>
             hard_vocab_limit=False,
-            byte_fallback=size >= _MIN_SIZE_FOR_BYTES,
-            character_coverage=0.9995 if size >= _MIN_SIZE_FOR_BYTES else 1.0,
+            byte_fallback=spells_bytes,
+            character_coverage=0.9995 if spells_bytes else 1.0,
             max_sentence_length=2**14,
             minloglevel=2,
+            **(as_given if normalization == "none" else {}),
         )
     except (RuntimeError, ValueError) as error:
         cause = "too small for this text's alphabet" if "required_chars" in str(error) else first_line(error)

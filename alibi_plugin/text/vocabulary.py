@@ -67,6 +67,13 @@ class Vocabulary:
         """The same words in another order would score without complaint, and mean nothing."""
         ours, theirs = self.symbols, other.symbols
         if ours == theirs:
+            if None not in (made := (self._tokenizer(), other._tokenizer())) and made[0] != made[1]:
+                logger.warning(
+                    "%s goes with another tokenizer than %s does, so the same words may have other ids; "
+                    "prepare the text again with --srcdict set to the dict.txt in the model's folder",
+                    other.origin,
+                    self.origin,
+                )
             return
         difference = f"{len(theirs):,} words against {len(ours):,}"
         if len(ours) == len(theirs):
@@ -78,9 +85,18 @@ class Vocabulary:
         )
 
     def save(self, folder: Path) -> None:
-        for name, content in self.files.items():
-            if not (folder / name).is_file() or (folder / name).read_bytes() != content:
-                write_bytes(folder / name, content)
+        """Never over other content."""
+        present = {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
+        if clashes := [name for name, content in present.items() if content != self.files.get(name, content)]:
+            logger.warning("%s belongs to other data, and is left as it is", folder / clashes[0])
+            return
+        for name in self.files.keys() - present.keys():
+            write_bytes(folder / name, self.files[name])
+
+    def _tokenizer(self) -> object:
+        """What decides how text becomes symbols, if that is recorded."""
+        settings = self.files.get(TOKENIZER_SETTINGS)
+        return settings and (re.findall(rb'"(?:name|language)":\s*"(.*?)"', settings), self.files.get(TOKENIZER_MODEL))
 
 
 def _why_no_dictionary(folder: Path) -> str:

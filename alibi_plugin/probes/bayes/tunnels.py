@@ -23,7 +23,7 @@ class Sequences(NamedTuple):
 class Bijection:
     """k₁ v₁ k₂ v₂ … k_K under a random one-to-one map. At each key, which value comes next?"""
 
-    symbols: int = 20
+    symbols: int
     repeats: bool = False  # keys are drawn with replacement
 
     header = 0
@@ -66,9 +66,9 @@ class Bijection:
 class Hmm:
     """A header with an HMM's two matrices in hundredths, then its symbols. At each symbol, which state is it in?"""
 
-    states: int = 3
-    symbols: int = 3
-    floor: int = 5  # the least probability, in hundredths
+    states: int
+    symbols: int
+    floor: int  # the least probability, in hundredths
     stickiness: float = 0.0  # moved onto staying in the same state, which makes old symbols matter
     markers: bool = False  # a marker before each symbol, as the paper has
 

@@ -15,9 +15,9 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.network import Transformer
 from alibi_plugin.output.progress import progress
 from alibi_plugin.probes import flow
+from alibi_plugin.probes.inspection import MAX_INSPECTED
 
 FORMAT_VERSION = 1
-MAX_LENGTH = 4096  # attention is measured on full matrices
 MOST = 0.99
 
 
@@ -25,8 +25,10 @@ def inspect_model(
     network: Transformer, symbols: list[str], ids: np.ndarray, length: int, windows: int
 ) -> dict[str, Any]:
     """Means over `windows` windows spread evenly through the text. Curves run by distance from the last token."""
-    if not 2 <= length <= min(MAX_LENGTH, len(ids) - 1):
-        raise UserError(f"--length must be from 2 to {min(MAX_LENGTH, len(ids) - 1):,} for this text, not {length:,}")
+    if not 2 <= length <= min(MAX_INSPECTED, len(ids) - 1):
+        raise UserError(
+            f"--length must be from 2 to {min(MAX_INSPECTED, len(ids) - 1):,} for this text, not {length:,}"
+        )
     network.check_length(length)
     starts = np.unique(np.linspace(0, len(ids) - length - 1, windows).astype(int))
     texts = [torch.tensor(ids[start : start + length + 1].astype(np.int64)) for start in starts]

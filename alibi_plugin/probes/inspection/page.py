@@ -9,9 +9,10 @@ import jinja2
 import numpy as np
 
 from alibi_plugin.output import charts
-from alibi_plugin.output.files import write_bytes, write_json
+from alibi_plugin.output.files import write_bytes, write_findings
 
 PAGE, DATA = "report.html", "inspection.json"
+FILES = (PAGE, DATA, "context.png", "heads.png")
 
 _CURVES = {"gradient": "gradient", "rollout": "rollout", "rollout_with_residuals": "rollout with residuals"}
 _EXAMPLE_TOKENS = 256
@@ -28,7 +29,7 @@ def write_report(inspection: dict[str, Any], folder: Path) -> None:
     template = jinja2.Template(
         resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8"), autoescape=True
     )
-    write_json(folder / DATA, inspection)
+    write_findings(folder / DATA, inspection)
     write_bytes(folder / PAGE, template.render(inspection, images=images, shaded=shaded, predicted=predicted).encode())
 
 

@@ -32,9 +32,9 @@ _ORIGINAL_NAMES = {"no": "none", "rope": "rotary", "decay": "alibi"}
 
 @dataclass(frozen=True)
 class NetworkSettings:
-    pe: str = "rope"
-    gamma: float = 0.8  # `decay` and `alibi` have the slope −ln γ; the usual 1/256 of a lone head would do nothing
-    layers: int = 2
+    pe: str
+    gamma: float  # `decay` and `alibi` have the slope −ln γ; the usual 1/256 of a lone head would do nothing
+    layers: int
     residual: bool = True
     window: int | None = None
     prefix: int = 0  # keys that every query sees; all of them make the full mask

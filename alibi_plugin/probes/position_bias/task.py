@@ -13,13 +13,13 @@ Batch = tuple[Tensor, Tensor]  # (B, 2N + 1, D) vectors and (B,) labels
 
 @dataclass(frozen=True)
 class RetrievalSettings:
-    classes: int = 2048
-    labels: int = 8
-    features: int = 32
-    items: int = 8
-    burst: int = 4  # how often each class of a sequence occurs in it
+    classes: int
+    labels: int
+    features: int
+    items: int
+    burst: int  # how often each class of a sequence occurs in it
+    noise: float  # ε for Gaussian items, or λ for a fixed vocabulary
     fixed_vocabulary: bool = False
-    noise: float = 0.75  # ε for Gaussian items, or λ for a fixed vocabulary
     code_scale: bool = False  # components of size 1/D, as in the authors' code, instead of the paper's 1/√D
     train_slots: tuple[int, ...] = ()  # the slots that training queries ask about; all, if empty
 

@@ -6,11 +6,14 @@ import gzip
 import io
 import json
 import lzma
+import resource
+import tarfile
 import unicodedata
 import zipfile
-from contextlib import nullcontext
+from itertools import pairwise
 from unittest import mock
 
+import pyarrow
 import pytest
 from helpers import WRAPPED, as_parquet
 from hypothesis import given
@@ -18,7 +21,7 @@ from hypothesis import strategies as st
 
 from alibi_plugin import UserError
 from alibi_plugin.text import encoding as decoding
-from alibi_plugin.text.containers import files_in
+from alibi_plugin.text.containers import SourceFile, files_in
 from alibi_plugin.text.documents import Reader
 from alibi_plugin.text.unwrapping import is_hard_wrapped, unwrapped
 
@@ -33,10 +36,20 @@ def zipped(members):
     return buffer.getvalue()
 
 
+def tarred(members):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
+        for name, content in members.items():
+            (entry := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
 def read(tmp_path, name, content, **options):
     (tmp_path / name).write_bytes(content)
     reader = Reader(**options)
-    return "".join(chunk for file in files_in(tmp_path / name) for each in reader.documents(file) for chunk in each)
+    return "".join(
+        chunk for file in files_in(tmp_path / name) for each in reader.documents(file) for chunk in each.chunks
+    )
 
 
 SAME_TEXT = {
@@ -57,6 +70,17 @@ SAME_TEXT = {
     "a.zip": zipped({"../../a.txt": TEXT, "__MACOSX/._a.txt": b"\0\5", ".DS_Store": b"\0"}),
     "a.jsonl.gz": gzip.compress(json.dumps({"id": 1, "text": TEXT.replace("\n", "\r\n")}).encode("utf-8-sig")),
     "rows.txt": json.dumps({"text": TEXT}).encode(),
+    "a.zst": pyarrow.compress(TEXT.encode(), "zstd", asbytes=True),
+    "a.tar": tarred({"./b/2.txt": LINES[2].encode(), "./b/._1.txt": b"\0\5", "./b/1.txt": "".join(LINES[:2]).encode()}),
+    "nested.tgz": gzip.compress(tarred({"a.xz": lzma.compress(tarred({"b.zip": zipped({"c.txt": TEXT})}))})),
+    "array.json": json.dumps([{"text": "".join(LINES[:2])}, {"text": LINES[2]}], indent=2).encode("utf-16"),
+    "strings.json": json.dumps([TEXT]).encode(),
+    "object.json": json.dumps({"text": TEXT}, indent=2).encode(),
+    "joined.jsonl": b"".join((json.dumps({"text": x}) + "\r\n").encode("utf-8-sig") for x in LINES),
+    "a.csv": f'id,text\n1,"{TEXT}"\n'.encode(),
+    "excel.csv": f'sep=;\nMy title;\n;\nId; Text \n1;"{TEXT}"\n;\n'.replace("\n", "\r\n").encode("utf-8-sig"),
+    "a.tsv.gz": gzip.compress(f'text\tnote, or two\n"{TEXT}"\tx\n'.encode("utf-16")),
+    "a.parquet.gz": gzip.compress(as_parquet(text=[TEXT])),
     "a.parquet": as_parquet(title=["x"], text=[TEXT.rstrip()]),
 }
 
@@ -71,19 +95,19 @@ def test_every_form_gives_the_clean_text(tmp_path, name):
     st.lists(st.text("ab é語😀", max_size=9), min_size=1, max_size=20),
     st.sampled_from(["\n", "\r\n", "\r"]),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
-    st.integers(1, 20),
     st.integers(1, 30),
 )
-def test_blocks_and_chunks_never_change_the_text(lines, line_end, encoding, block, chunk):
-    def chunks(content, block):
-        with mock.patch.multiple(decoding, BLOCK_BYTES=block, CHUNK_CHARS=chunk):
-            return list(decoding.chunks(decoding.decoded(lambda: nullcontext(io.BytesIO(content)), "f"), "f"))
+def test_line_ends_encodings_and_chunks_never_change_the_text(tmp_path_factory, lines, line_end, encoding, chunk):
+    def chunks(content):
+        (path := tmp_path_factory.getbasetemp() / "saved.txt").write_bytes(content)
+        with mock.patch.object(decoding, "CHUNK_CHARS", chunk):
+            return [chunk for each in Reader().documents(SourceFile(path)) for chunk in each.chunks]
 
     text = "".join(line + "\n" for line in lines)
-    saved = chunks(text.replace("\n", line_end).encode(encoding), block)
+    saved = chunks(text.replace("\n", line_end).encode(encoding))
     assert "".join(saved) == text
-    assert saved == chunks(text.encode(), 1000)
-    assert all(each[-1] in " \n" for each in saved)
+    assert saved == chunks(text.encode())
+    assert all(before.endswith("\n") or after.startswith(" ") for before, after in pairwise(saved))
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -95,13 +119,21 @@ def test_cp1252_is_refused_with_file_line_and_remedy(tmp_path, line_end, line):
     assert read(tmp_path, "old.txt", text.encode("cp1252"), encoding="cp1252").endswith("café “x”\n")
 
 
-def test_an_encoding_does_not_garble_utf8_files(tmp_path):
+def test_an_encoding_does_not_garble_utf8_files_and_says_when_it_gives_way(tmp_path, caplog):
+    assert read(tmp_path, "a.txt", "目录很长\n".encode("gbk"), encoding="gbk") == "目录很长\n"
+    assert read(tmp_path, "a.txt", "一\n".encode("utf-16-le"), encoding="utf-16-le") == "一\n"
+    assert read(tmp_path, "a.txt", TEXT.encode("utf-16"), encoding="cp1252") == TEXT
+    assert read(tmp_path, "a.txt", TEXT.encode(), encoding="UTF8") == TEXT
+    assert not caplog.text
+    assert read(tmp_path, "both.txt", "目录\n".encode("gbk"), encoding="gbk") == "Ŀ¼\n"
+    assert "both.txt is valid UTF-8, and is read as that despite --encoding gbk" in caplog.text
     assert read(tmp_path, "new.txt", TEXT.encode(), encoding="cp1252") == TEXT
     assert read(tmp_path, "new.txt", b"ascii\n", encoding="utf-16-le") == "ascii\n"
     with pytest.raises(UserError, match=r"line 4, is not valid utf-8; the text before it is, so mend that line"):
         read(tmp_path, "new.txt", TEXT.encode() + b"\xe9\n")
 
 
+POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 REFUSED = {
     "image.png": (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR" + bytes(range(256)), "not plain text"),
     "paper.pdf": (b"%PDF-1.4\n1 0 obj\n", "not plain text"),
@@ -114,9 +146,21 @@ REFUSED = {
     "bomb.gz": (gzip.compress(b"a b\n" * 2**20) * 20, "unpacks to over 100 times"),
     "bomb.zip": (zipped({"a.txt": b"a b\n" * 17 * 2**20}), "unpacks to over 100 times"),
     "book.docx": (zipped({"[Content_Types].xml": "<x/>"}), "office document"),
-    "table.csv": (b"id,text\n1,hello\n", "is a table"),
-    "list.json": (b'[{"text": "a"}]', "line 1, is not a JSON object"),
-    "other.jsonl": (b'{"text": "a"}\n{"body": "b"}\n', "row 2 has no text in 'text'"),
+    "cut.tar": (tarred({"a": b"one", "b": b"two"})[:1100], "is damaged"),
+    "cut.zst": (SAME_TEXT["a.zst"][:-9], "is damaged"),
+    "page.zip": (b"Not found\n", "not the archive that its name says"),
+    "page.txt.gz": (b"<!DOCTYPE html><p>Sign in", "is a web page"),
+    "pointer.parquet": (POINTER, "Git LFS pointer"),
+    "pointer.txt": (POINTER, "Git LFS pointer"),
+    "prose.parquet": (TEXT.encode(), "not readable Parquet"),
+    "other.csv": (b"id,body\n1,hello\n", r"no column 'text'; pass --text-column, from \['id', 'body'\]"),
+    "unquoted.csv": (b"id,text\n1,fine\n2,hello, you\n", "line 3, is not valid CSV"),
+    "open.csv": (b'text\n"never closed\nmore\n', "is not valid CSV"),
+    "cut.json": (b'[\n{"text": "a"},\n{"te', "line 3, is not JSON"),
+    "cut.jsonl": (b'{"text": "a"}\n\n{"te', "line 3, is not JSON"),
+    "other.jsonl": (b'{"text": "a"}\n{"body": "b"}\n', r"row 2, has no column 'text'.*\['body'\]"),
+    "rows.txt": (b'{"content": "a"}\n', "has no column 'text'"),
+    "array.txt": (b'[\n {\n  "content": "a"}]\n', "has no column 'text'"),
     "half.jsonl": (rb'{"text": "\ud83d"}', "lone surrogate"),
     "other.parquet": (as_parquet(body=["a"]), r"no column 'text'; pass --text-column, from \['body'\]"),
     "null.parquet": (as_parquet(text=["a", None]), "row 2 has no text"),
@@ -131,12 +175,28 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, name):
         read(tmp_path, name, content, pretokenized=True)
 
 
+def test_more_archives_than_may_be_open_at_once_and_a_broken_link_that_is_left_out(tmp_path):
+    for number in range(300):
+        (tmp_path / f"{number:03}.zip").write_bytes(zipped({"book.txt": f"{number}\n"}))
+    (tmp_path / "cover.jpg").symlink_to("gone")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    try:
+        files = list(files_in(tmp_path, "*.txt"))
+        numbers = [int(chunk) for file in files for each in Reader().documents(file) for chunk in each.chunks]
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert numbers == list(range(300))
+    with pytest.raises(UserError, match=r"cover.jpg is a broken link"):
+        list(files_in(tmp_path))
+
+
 def test_stray_returns_and_odd_spaces_are_counted(tmp_path, caplog):
     assert read(tmp_path, "a.txt", b"one\rtwo\nthree\n") == "one\ntwo\nthree\n"
     reader = Reader(pretokenized=True)
     assert list(reader.text("10\u00a0000 a\u200bb\n", "text")) == ["10\u00a0000 a\u200bb\n"]
     reader.report()
-    assert "1 stray carriage returns" in caplog.text
+    assert "has stray carriage returns" in caplog.text
     assert "2 unusual spaces" in caplog.text
 
 

@@ -1,0 +1,85 @@
+"""Files with a row for each token, or for each document."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+from pyarrow import parquet
+
+from alibi_plugin.evaluation.jobs import Job
+from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
+from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
+from alibi_plugin.output.files import printable, write_bytes, write_findings, written_aside
+from alibi_plugin.text.codec import TextCodec
+
+Scored = list[tuple[Result, Job]]
+
+
+def write_token_log_probs(path: Path, scored: Scored) -> None:
+    tables = [_token_table(row, job, row.losses) for row, job in scored if row.losses is not None]
+    _write_parquet(path, pyarrow.concat_tables(tables))
+
+
+def write_documents(path: Path, scored: Scored) -> None:
+    """As CSV, Parquet or JSON Lines if the name ends so, and otherwise as JSON."""
+    rows = [each for row, job in scored if row.losses is not None for each in _document_rows(row, job, row.losses)]
+    match path.suffix.lower():
+        case ".parquet":
+            _write_parquet(path, pyarrow.Table.from_pylist(rows))
+        case ".jsonl":
+            write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+        case ".csv" | ".tsv":
+            writer = csv.writer(text := io.StringIO(), "excel" if path.suffix.lower() == ".csv" else "excel-tab")
+            writer.writerows([rows[0].keys(), *(map(_inert, row.values()) for row in rows)])
+            write_bytes(path, text.getvalue().encode())
+        case _:
+            write_findings(path, {"format_version": FORMAT_VERSION, "results": rows})
+
+
+def _token_table(row: Result, job: Job, losses: np.ndarray) -> pyarrow.Table:
+    zeros, ids = np.zeros(len(losses), np.int32), np.array(job.tokens.ids, np.int32)
+    return pyarrow.table(
+        {
+            "checkpoint": pyarrow.DictionaryArray.from_arrays(zeros, [row.checkpoint]),
+            "length": zeros + row.length,
+            "mode": pyarrow.DictionaryArray.from_arrays(zeros, [row.mode]),
+            "index": np.arange(len(ids)),
+            "token": pyarrow.DictionaryArray.from_arrays(ids, job.checkpoint.vocabulary.symbols),
+            "log_prob": -losses,
+        }
+    )
+
+
+def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[str, Any]]:
+    codec, start = TextCodec(job.checkpoint.vocabulary), 0
+    for number, (name, stop) in enumerate(job.tokens.documents, start=1):
+        total = math.fsum(losses[start:stop].tolist())
+        yield {
+            "checkpoint": row.checkpoint,
+            "length": row.length,
+            "mode": row.mode,
+            "document": number,
+            "name": printable(name),
+            "first_token": start,
+            "tokens": stop - start,
+            "nll": total / (stop - start),
+            "perplexity": perplexity(total, stop - start),
+            "bits_per_byte": bits_per_byte(total, codec.part(name, job.tokens.ids[start:stop]).spelt_size),
+        }
+        start = stop
+
+
+def _inert(cell: Any) -> Any:
+    """A spreadsheet would run a name such as =A1 as a formula."""
+    return "'" + cell if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+
+def _write_parquet(path: Path, table: pyarrow.Table) -> None:
+    with written_aside(path) as aside, aside.open("wb") as file:
+        parquet.write_table(table, file)

@@ -1,0 +1,85 @@
+"""The text column of a table: JSON, JSON Lines, CSV or Parquet."""
+
+import csv
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import IO, Any
+
+from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.text.containers import SourceFile
+
+_PARQUET_BATCH_BYTES = 2**24
+_LINES_ABOVE_HEADER = 10
+
+
+def json_rows(text: IO[str], name: str, column: str) -> Iterator[Any]:
+    """One value on each line, or one array in the file. A row is an object, or the text itself."""
+    lines = ((number, line) for number, line in enumerate(text, start=1) if line.strip())
+    first = list(islice(lines, 1))
+    try:
+        values = [json.loads(line) for _, line in first]
+    except (ValueError, RecursionError):  # so it goes on over several lines
+        values = [_parsed(first[0][1] + text.read(), name, first[0][0])]
+    values_in_turn = chain(values, (_parsed(line.lstrip("\ufeff"), name, number) for number, line in lines))
+    for number, row in enumerate(chain.from_iterable(v if isinstance(v, list) else [v] for v in values_in_turn), 1):
+        if isinstance(row, dict) and column not in row:
+            raise _no_column(f"{name}, row {number},", column, row)
+        yield row[column] if isinstance(row, dict) else row
+
+
+def _parsed(text: str, name: str, line: int) -> Any:
+    try:
+        return json.loads(text.rstrip())
+    except (ValueError, RecursionError) as error:
+        line += getattr(error, "lineno", 1) - 1
+        raise UserError(f"{name}, line {line}, is not JSON; give one array, or one object on each line") from None
+
+
+def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
+    """The header is the first line that names the column, and shows the delimiter."""
+    csv.field_size_limit(2**31 - 1)
+    above, delimiters = [], "\t,;|" if ".tsv" in name.lower() else ",;\t|"
+    for line in islice(text, _LINES_ABOVE_HEADER):
+        above.append(line)
+        for delimiter in delimiters:
+            header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
+            spelt = column if column in header else next((c for c in header if c.lower() == column.lower()), None)
+            if spelt is not None:
+                return _cells(csv.reader(text, delimiter=delimiter, strict=True), header, spelt, name, len(above))
+    raise _no_column(name, column, next(csv.reader(above), []))
+
+
+def _cells(reader: Any, header: list[str], column: str, name: str, lines_above: int) -> Iterator[str]:
+    try:
+        for row in reader:
+            if any(row):  # spreadsheets leave empty rows
+                if len(row) <= header.index(column) or any(row[len(header) :]):
+                    raise csv.Error(f"{len(row)} cells under {len(header)} columns")
+                yield row[header.index(column)]
+    except csv.Error as error:
+        line = lines_above + reader.line_num
+        raise UserError(f"{name}, line {line}, is not valid CSV ({error}); quote that row's text") from None
+
+
+def parquet_rows(file: SourceFile, column: str) -> Iterator[Any]:
+    import pyarrow
+    from pyarrow import parquet
+
+    try:
+        with file.open() as stream:
+            source = stream if stream.seekable() else pyarrow.BufferReader(stream.read())
+            table = parquet.ParquetFile(source, buffer_size=_PARQUET_BATCH_BYTES, pre_buffer=False)
+            if column not in table.schema_arrow.names:
+                raise _no_column(file.name, column, table.schema_arrow.names)
+            size = sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups))
+            rows = min(2**14, max(1, _PARQUET_BATCH_BYTES * table.metadata.num_rows // max(1, size)))
+            for batch in table.iter_batches(rows, columns=[column]):
+                yield from batch[0].to_pylist()
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise UserError(f"{file.name} is not readable Parquet ({first_line(error)}); fetch it again") from None
+
+
+def _no_column(where: str, column: str, names: Iterable[str]) -> UserError:
+    listed = [name[:40] for name in islice(names, 12)]
+    return UserError(f"{where} has no column {column!r}; pass --text-column, from {listed}")
