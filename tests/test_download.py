@@ -37,7 +37,7 @@ class Hub(BaseHTTPRequestHandler):
             ).encode()
         else:
             name = path.partition("/resolve/")[2].partition("/")[2]
-            content = files.get(name)
+            content = None if name in self.server.withheld else files.get(name)
             if name in self.server.busy:
                 self.server.busy.remove(name)
                 self.send_error(429)
@@ -71,7 +71,7 @@ def point_hub_at(monkeypatch, tmp_path, port):
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.fetched, server.busy = {}, [], set()
+        server.files, server.fetched, server.busy, server.withheld = {}, [], set(), set()
         point_hub_at(monkeypatch, tmp_path, server.server_port)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -107,9 +107,9 @@ def test_a_busy_server_is_asked_again(wikitext, tmp_path, monkeypatch):
 
 def test_a_rerun_keeps_the_files_that_finished(wikitext, tmp_path, capsys):
     train, valid, test = wikitext.files
-    withheld = wikitext.files.pop(test)
+    wikitext.withheld = {test}
     assert "pass local files instead" in refusal(capsys, "prepare wikitext-2 --destdir", tmp_path / "out")
-    wikitext.files[test] = withheld
+    wikitext.withheld = set()
     alibi_lm("prepare wikitext-2 --destdir", tmp_path / "out")
     assert sorted(wikitext.fetched) == sorted([train, valid, test])
 

@@ -99,12 +99,13 @@ def test_a_name_can_be_taken_only_once():
         register_position("alibi", Position)
 
 
-def test_the_docs_example_of_a_new_method_trains_and_scores(corpus, tmp_path):
+@pytest.mark.parametrize(("example", "name"), [(0, "sqrt"), (1, "gated")])
+def test_the_docs_examples_of_new_methods_train_and_score(corpus, tmp_path, example, name):
     page = (ROOT / "docs" / "adding-a-method.md").read_text()
     (tmp_path / "my_methods").mkdir()
-    (tmp_path / "my_methods" / "__init__.py").write_text(re.search(r"```python\n(.*?)```", page, re.S)[1])
-    run("fairseq-train", *train_words(corpus, "run", "--user-dir my_methods --position sqrt"), cwd=tmp_path)
+    (tmp_path / "my_methods" / "__init__.py").write_text(re.findall(r"```python\n(.*?)```", page, re.S)[example])
+    run("fairseq-train", *train_words(corpus, "run", "--user-dir my_methods --position", name), cwd=tmp_path)
     scored = run("alibi-lm", "eval", corpus, "--user-dir my_methods --path run/checkpoint_last.pt", cwd=tmp_path)
-    assert len(re.findall(r"sqrt +16 +\d+", scored)) == 5
+    assert len(re.findall(rf"{name} +16 +\d+", scored)) == 5
     with pytest.raises(UserError, match="pass the --user-dir that registers it"):
         fairseq_train(corpus, tmp_path / "again", "--position sqrt")
