@@ -8,9 +8,12 @@ from alibi_plugin.compat import (
     eval_lm,
     generating,
     messages,
+    parsing,
     precision,
+    pruning,
     resuming,
     saving,
+    subwords,
     training,
 )
 from alibi_plugin.compat.patching import apply_patches
@@ -25,10 +28,13 @@ __all__ = [
     "eval_lm",
     "generating",
     "messages",
+    "parsing",
     "precision",
+    "pruning",
     "reading",
     "resuming",
     "saving",
+    "subwords",
     "training",
 ]
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from fairseq import checkpoint_utils
 from fairseq.tasks.language_modeling import LanguageModelingTask
+from omegaconf import ValidationError
 
 from alibi_plugin.checkpoints.reading import check_vocabulary, make_record, read_checkpoint, settings
 from alibi_plugin.compat.patching import Function, mend
@@ -48,27 +49,58 @@ def _record_vocabulary(original: Function, self: Any) -> dict[str, Any]:
     return original(self) | (make_record(vocabulary) if vocabulary else {})
 
 
-@mend(checkpoint_utils, "load_model_ensemble_and_task", expects="tasks.setup_task(cfg.task)")
-def _compare_dictionaries(
-    original: Function, filenames: list[str], arg_overrides: Any = None, task: Any = None, *args: Any, **kwargs: Any
-) -> Any:
-    def compare(task: Any) -> None:
-        if vocabulary := vocabulary_of(task):
-            for path in filter(Path.is_file, map(Path, filenames)):
-                state = read_checkpoint(path, verify=False)
-                check_vocabulary(state, path, vocabulary)
-                if (trained_with := bool(settings(state, "task").get("add_bos_token"))) != task.args.add_bos_token:
-                    raise UserError(
-                        f"{path} was trained {'with' if trained_with else 'without'} --add-bos-token; do the same"
-                    )
+def ensemble_members(filenames: list[str]) -> list[str]:
+    """`fairseq-eval-lm` documents the list a.pt:b.pt, and passes it on as one name."""
+    whole = [name for name in filenames if "://" in str(name) or Path(name).exists()]
+    return [member for name in filenames for member in ([name] if name in whole else str(name).split(":"))]
 
-    compare(task)
+
+def checkpoint_files(filenames: list[str], suffix: str) -> list[Path]:
+    """Those that exist, under the names that fairseq will open."""
+    paths = (Path(str(name).replace(".pt", f"{suffix}.pt")) for name in filenames)
+    return [path for path in paths if path.is_file()]
+
+
+@mend(checkpoint_utils, "load_model_ensemble_and_task", expects="tasks.setup_task(cfg.task)")
+def _load_what_fits(
+    original: Function,
+    filenames: list[str],
+    arg_overrides: Any = None,
+    task: Any = None,
+    strict: bool = True,
+    suffix: str = "",
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    filenames = ensemble_members(filenames)
+    files = checkpoint_files(filenames, suffix)
+    _compare_with_task(files, task)
     try:
-        loaded = original(filenames, arg_overrides, task, *args, **kwargs)
+        loaded = original(filenames, arg_overrides, task, strict, suffix, *args, **kwargs)
     except OSError as error:
-        if not str(error).startswith("Model file not found"):
+        if not str(error).startswith(("Model file not found", "[Errno 21]")):
             raise
         raise UserError(f"{error}; check --path") from None
+    except (RuntimeError, ValidationError) as error:
+        if not arg_overrides or task is None or not (isinstance(error, ValidationError) or "state_dict" in str(error)):
+            raise
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(f"--model-overrides does not fit the checkpoint ({cause}); correct or remove it") from None
     if task is None:  # as with from_pretrained, where the checkpoint names the task
-        compare(loaded[2])
+        _compare_with_task(files, loaded[2])
     return loaded
+
+
+def _compare_with_task(files: list[Path], task: Any) -> None:
+    if not (vocabulary := vocabulary_of(task)):
+        return
+    for path in files:
+        state = read_checkpoint(path, verify=False)
+        check_vocabulary(state, path, vocabulary)
+        trained, words = settings(state, "task"), len(task.source_dictionary)
+        if (with_bos := bool(trained.get("add_bos_token"))) != task.args.add_bos_token:
+            raise UserError(f"{path} was trained {'with' if with_bos else 'without'} --add-bos-token; do the same")
+        size = trained.get("output_dictionary_size", -1)
+        if (size if 0 <= size < words else words) != len(task.target_dictionary):
+            how = f"with --output-dictionary-size {size}" if size >= 0 else "without --output-dictionary-size"
+            raise UserError(f"{path} was trained {how}; do the same")

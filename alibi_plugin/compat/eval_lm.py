@@ -1,6 +1,10 @@
 """`fairseq-eval-lm` prints the perplexity of the whole split, with the context that was asked for, or fails."""
 
+import filecmp
 import inspect
+import math
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -40,7 +44,13 @@ def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any)
             f"this model takes {given['max_positions']} tokens, and samples have up to {longest}; "
             "lower --tokens-per-sample with --sample-break-mode none, or use `alibi-lm eval`"
         )
-    _check_covers_split(given["dataset"], self.source_dictionary.pad())
+    dataset, mode = given["dataset"], str(self.args.sample_break_mode)
+    _check_covers_split(dataset, self.source_dictionary.pad(), by_document=mode == "complete_doc")
+    for split in (name for name, loaded in self.datasets.items() if loaded is dataset):
+        _check_is_whole_split(self.args.data, split)
+    dataset.pad_to_bsz = None  # rows of padding change no score, and fairseq fails on them
+    if mode == "none":  # blocks cut through words, which `subwords` joins again
+        dataset.ordered_indices = partial(np.arange, len(dataset))
     if given["max_tokens"]:
         given["max_tokens"] = max(given["max_tokens"], longest)
     if context:  # each worker would carry on from its own last batch
@@ -48,11 +58,23 @@ def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any)
     return original(*call.args, **call.kwargs)
 
 
-def _check_covers_split(samples: Any, pad: int) -> None:
+def _check_is_whole_split(data: str, split: str) -> None:
+    """fairseq loads only the first shard."""
+    first, *others = map(Path, data.split(":"))
+    for ours, theirs in ((first / name, other / name) for other in others for name in (f"{split}.bin", split)):
+        if theirs.is_file() and not (ours.is_file() and (ours.samefile(theirs) or filecmp.cmp(ours, theirs, False))):
+            raise UserError(f"only {first}'s part of {split!r} would be scored; score each shard by itself")
+
+
+def _check_covers_split(samples: Any, pad: int, by_document: bool) -> None:
     lines = samples
     while hasattr(lines, "dataset"):
         lines = lines.dataset
     covered, tokens = (int(np.sum(each.sizes, dtype=np.int64)) for each in (samples, lines))
+    if by_document:  # blank lines part the documents, and belong to none
+        tokens -= int(np.sum(lines.sizes == 1))
+    if not tokens:
+        raise UserError("the split has only blank lines; use --sample-break-mode none")
     if covered != tokens:
         raise UserError(
             f"only {covered:,} of the split's {tokens:,} tokens would be scored; "
@@ -76,8 +98,8 @@ def _count_the_context(original: Function, self: Any, index: int) -> int:
 def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any) -> Any:
     """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
     with out_of_memory_advice("--max-tokens or --tokens-per-sample"), torch.no_grad():
-        if len(models) == 1 and hasattr(models[0], "target_log_probs"):
-            hypotheses = _hypotheses(models[0], sample, self.pad)
+        if all(hasattr(model, "target_log_probs") for model in models):
+            hypotheses = _hypotheses(models, sample, self.pad)
         else:
             hypotheses = original(self, models, sample, **kwargs)
     if not torch.cat([each["positional_scores"] for (each,) in hypotheses]).isfinite().all():
@@ -85,9 +107,11 @@ def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], s
     return hypotheses
 
 
-def _hypotheses(model: Any, sample: Any, pad: int) -> list[list[dict[str, Any]]]:
-    model.eval()
-    log_probs = model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"])
+def _hypotheses(models: list[Any], sample: Any, pad: int) -> list[list[dict[str, Any]]]:
+    for model in models:
+        model.eval()
+    each = [model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"]) for model in models]
+    log_probs = torch.stack(each).logsumexp(0) - math.log(len(models))  # an ensemble averages probabilities
     rows = [
         (target[target != pad], row[target != pad]) for target, row in zip(sample["target"], log_probs, strict=True)
     ]

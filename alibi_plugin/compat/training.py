@@ -1,19 +1,34 @@
 """Training stops early, and with a reason, where fairseq would fail obscurely or carry on."""
 
+from dataclasses import fields
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.models.ema.ema import EMA
+from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq.tasks.language_modeling import LanguageModelingTask
 from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+from alibi_plugin.network import NetworkConfig, Transformer
 
 _BATCH_SETTINGS = "--max-tokens (and raise --update-freq to match), or add --checkpoint-activations"
+
+
+@mend(TransformerLanguageModel, "build_model", expects="assert args.adaptive_input")
+def _name_the_bad_setting(original: Function, cls: type, args: Any, task: Any) -> Any:
+    """Our network has the same settings, and says what is wrong with them."""
+    try:
+        return original(cls, args, task)
+    except Exception as error:  # an assertion, a negative size, a cut-off that is no number, a missing package…
+        flags = {each.name: getattr(args, each.name, None) for each in fields(NetworkConfig)}
+        NetworkConfig.from_flags(flags, task.source_dictionary.symbols)
+        raise UserError(f"fairseq can't build this model ({first_line(error)}); check the model's flags") from error
 
 
 @mend(Trainer, "__init__", expects="self._criterion = criterion")
@@ -29,6 +44,9 @@ def _check_setup(original: Function, self: Any, *args: Any, **kwargs: Any) -> No
     adaptive = getattr(getattr(model, "decoder", None), "adaptive_softmax", None) is not None
     if adaptive and type(criterion) is CrossEntropyCriterion:
         raise UserError("cross_entropy can't train an adaptive softmax; use --criterion fused_cross_entropy")
+    stock_adaptive = adaptive and not isinstance(model.decoder, Transformer)
+    if stock_adaptive and isinstance(criterion, LabelSmoothedCrossEntropyCriterion):
+        raise UserError("label smoothing can't train fairseq's own adaptive softmax; use --criterion adaptive_loss")
     if isinstance(criterion, AdaptiveLoss) and not adaptive:
         raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 

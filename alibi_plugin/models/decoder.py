@@ -1,5 +1,6 @@
 """Our network behind fairseq's interface for decoders."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,7 +19,7 @@ from alibi_plugin.network.stock_weights import network_weights, predates_final_n
 from alibi_plugin.options import PAD
 
 # What --retain-dropout-modules calls the owners of dropout.
-_DROPOUT_OWNERS = {
+DROPOUT_OWNERS = {
     "TransformerDecoder": Transformer,
     "AlibiDecoder": Transformer,
     "TransformerDecoderLayerBase": Layer,
@@ -92,14 +93,16 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         return self.embed_positions.max_length or self._training_limit or MAX_LENGTH
 
     def make_generation_fast_(
-        self, retain_dropout: bool = False, retain_dropout_modules: list[str] | None = None, **_: Any
+        self, retain_dropout: bool = False, retain_dropout_modules: list[str] | str | None = None, **_: Any
     ) -> None:
         """fairseq calls this before any inference, which --max-target-positions should not limit."""
         self._training_limit = None
-        names = (retain_dropout_modules or _DROPOUT_OWNERS) if retain_dropout else ()
-        if unknown := set(names) - set(_DROPOUT_OWNERS):
-            raise UserError(f"--retain-dropout-modules has no {min(unknown)}; choose from {', '.join(_DROPOUT_OWNERS)}")
-        owners = tuple(_DROPOUT_OWNERS[name] for name in names)
+        if isinstance(retain_dropout_modules, str):  # as it comes from a command line
+            retain_dropout_modules = re.findall(r"\w+", retain_dropout_modules)
+        names = (retain_dropout_modules or DROPOUT_OWNERS) if retain_dropout else ()
+        if unknown := set(names) - set(DROPOUT_OWNERS):
+            raise UserError(f"--retain-dropout-modules has no {min(unknown)}; choose from {', '.join(DROPOUT_OWNERS)}")
+        owners = tuple(DROPOUT_OWNERS[name] for name in names)
         for child in (child for module in self.modules() if isinstance(module, owners) for child in module.children()):
             if isinstance(child, Dropout):
                 child.always = True

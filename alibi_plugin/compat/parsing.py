@@ -1,0 +1,111 @@
+"""A language model's command line is checked as soon as it is parsed, and --help lists all of its flags."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from fairseq import options
+from fairseq.models import ARCH_MODEL_REGISTRY
+
+from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
+from alibi_plugin.compat.overrides import checked_overrides, model_defaults
+from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.errors import UserError
+from alibi_plugin.network.config import ARCHITECTURE
+
+_TASK = "language_modeling"
+# fairseq's parsers have no names, so each is known by a flag that only it has.
+_COMMANDS = {"--context-window": "fairseq-eval-lm", "--buffer-size": "fairseq-interactive", "--arch": "fairseq-train"}
+
+
+@mend(options, "parse_args_and_arch", expects="modify_parser(parser)")
+def _check_command_line(
+    original: Function,
+    parser: ArgumentParser,
+    input_args: list[str] | None = None,
+    parse_known: bool = False,
+    suppress_defaults: bool = False,
+    modify_parser: Function | None = None,
+) -> Any:
+    command = next((name for sign, name in _COMMANDS.items() if sign in parser._option_string_actions), None)
+    if command is None or suppress_defaults:  # which first parses without it
+        return original(parser, input_args, parse_known, suppress_defaults, modify_parser)
+    words = sys.argv[1:] if input_args is None else input_args
+    given = _given(parser, words)
+    if "help" in given:
+        _print_whole_help(original, parser, words, needs_arch=command == "fairseq-train" and "arch" not in given)
+    if command == "fairseq-train" and "arch" not in given and not (modify_parser or parser.get_default("arch")):
+        raise UserError(f"--arch is missing; add one, such as --arch {ARCHITECTURE}")
+    if given.keys() & {"fp16", "memory_efficient_fp16"} and given.keys() & {"bf16", "memory_efficient_bf16", "tpu"}:
+        raise UserError("--fp16 can't go with --bf16 or --tpu; remove one")
+    parsed = original(parser, input_args, parse_known, suppress_defaults, modify_parser)
+    args = parsed[0] if parse_known else parsed
+    if args.task == _TASK:
+        _check(command, parser, args, _given(parser, words))
+    elif args.task == "translation" and "task" not in given and _is_language_model(args):
+        raise UserError(f"{command} translates by default; add --task {_TASK}")
+    return parsed
+
+
+def _given(parser: ArgumentParser, words: list[str]) -> dict[str, str]:
+    """The settings that the command line names, each with the spelling that it uses."""
+    known = parser._option_string_actions
+    return {known[name].dest: name for name in (str(word).partition("=")[0] for word in words) if name in known}
+
+
+def _print_whole_help(parse: Function, parser: ArgumentParser, words: list[str], needs_arch: bool) -> None:
+    """fairseq answers --help before it has added the flags of the task, the model and the criterion."""
+
+    def print_once_complete(_: ArgumentParser) -> None:
+        if rounds:
+            parser.print_help()
+            parser.exit()
+        rounds.append(parser)
+
+    rounds: list[ArgumentParser] = []
+    assumed = ["--task", _TASK, *(["--arch", ARCHITECTURE] if needs_arch else [])]
+    parse(parser, assumed + [word for word in words if word not in ("-h", "--help")], modify_parser=print_once_complete)
+
+
+def _is_language_model(args: Namespace) -> bool:
+    if hasattr(args, "arch"):
+        return hasattr(ARCH_MODEL_REGISTRY[args.arch], "supported_targets")
+    folder = Path(args.data.split(":")[0])
+    return (folder / "dict.txt").is_file() and not any(folder.glob("dict.*.txt"))
+
+
+def _check(command: str, parser: ArgumentParser, args: Namespace, given: dict[str, str]) -> None:
+    defaults = {name: parser.get_default(name) for name in given} | model_defaults(getattr(args, "arch", ""))
+    settings = Namespace(**defaults | vars(args))
+    changed = {name for name in given if getattr(settings, name) != defaults[name]}
+    broken = broken_rule(command, changed, settings)
+    if not broken and getattr(args, "arch", "").startswith(TRANSFORMERS):
+        broken = broken_rule(TRANSFORMERS, changed, settings)
+    if broken:
+        name, reason = broken
+        value = getattr(settings, name)
+        raise UserError(f"{given[name]}{'' if isinstance(value, bool) else f' {value}'} {reason}")
+    if command == "fairseq-train":
+        if not (args.max_tokens or args.batch_size):
+            raise UserError("training needs a batch size; add --max-tokens or --batch-size")
+        if not args.optimizer:
+            raise UserError("training needs an optimizer; add one, such as --optimizer adam")
+        return
+    if not args.path:
+        raise UserError(f"{command} needs a checkpoint; add --path")
+    args.model_overrides = repr(checked_overrides(args, given))
+    if command == "fairseq-interactive":
+        _check_prompts(args.input)
+        args.no_seed_provided = "no_seed_provided" in given  # which fairseq overwrites
+
+
+def _check_prompts(name: str) -> None:
+    path = Path(name)
+    if name != "-" and (path.is_dir() or not path.exists()):
+        raise UserError(f"--input {name} is not a file; check the path")
+    if name != "-" and path.is_file():  # a pipe can be read only once
+        try:
+            path.read_text(encoding="utf-8")
+        except UnicodeDecodeError:
+            raise UserError(f"--input {name} is not UTF-8; convert it") from None
