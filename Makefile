@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
-RECIPE := pyproject.toml setup.py constraints.txt
+RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/attention/backends/native/,*.h *.cpp))
 
 .PHONY: setup demo test test-gpu lint benchmark
 
@@ -29,9 +29,7 @@ benchmark: .venv/installed
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
 	$(BIN)/pytest -m gpu
-	for backend in sdpa flex auto; do for dtype in float16 bfloat16; do \
-		$(BIN)/python benchmarks/attention.py --device cuda --backend $$backend --dtype $$dtype || exit; \
-	done; done
+	for dtype in float16 bfloat16; do $(BIN)/python benchmarks/attention.py --device cuda --dtype $$dtype || exit; done
 	$(BIN)/python benchmarks/language_model.py --device cuda
 
 # fairseq pins omegaconf 2.0.6, whose metadata pip 24.1 and later reject.

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -16,9 +17,9 @@ from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks, choose_device
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.evaluation.sweep import Sweep, check_scorable
+from alibi_plugin.evaluation.sweep import Sweep, check_scorable, check_text
 from alibi_plugin.network import Transformer, generate
-from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, UNK, Decoding, ModelOptions
+from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, EOS, UNK, Decoding, ModelOptions
 from alibi_plugin.text.codec import TextCodec, TokenStream
 
 if TYPE_CHECKING:
@@ -85,6 +86,7 @@ class LanguageModel:
         if not isinstance(text, str):
             raise UserError(f"score takes one string, not a {type(text).__name__}; call it once for each text")
         stream = self.codec.read_text(text)
+        self._note_blank_lines([stream.ids.tolist()])
         (row,) = self.sweep(stream, Protocol([len(stream.ids) if length is None else length], stride))
         if row.losses is None or row.nll is None or row.perplexity is None:
             raise UserError(row.note)
@@ -117,6 +119,7 @@ class LanguageModel:
     ) -> Sweep:
         """Results one at a time, as they are iterated over."""
         check_scorable(self.checkpoint, protocol)
+        check_text(self.checkpoint, tokens)
         return Sweep(self.checkpoint, self.network, tokens, protocol, ranks or Ranks(self.device), show_progress)
 
     @overload
@@ -133,9 +136,14 @@ class LanguageModel:
         prompt_ids = [self.codec.prompt_ids(each) for each in prompt]
         if unknown := sum(ids.count(UNK) for ids in prompt_ids):
             logger.warning("the model does not know %d of the prompt's words, and sees them as <unk>", unknown)
+        self._note_blank_lines(prompt_ids)
         with out_of_memory_advice("--batch-size, --beam or --max-new-tokens"):
             new_ids = generate(self.network, prompt_ids, decoding)
         return [self._continued(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]
+
+    def _note_blank_lines(self, texts: list[list[int]]) -> None:
+        if self.network.config.document_mask and any((EOS, EOS) in pairwise(ids[:-1]) for ids in texts):
+            logger.warning("this model masks documents, so it sees nothing before a blank line; remove any within one")
 
     def _continued(self, prompt: str, prompt_ids: list[int], new_ids: list[int]) -> str:
         """The prompt stays as typed. Both are decoded together, since the first new token may end its word."""

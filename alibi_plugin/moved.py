@@ -12,13 +12,9 @@ import wrapt
 # Old module → the modules (or classes) that now hold its names, in the order in which they are searched.
 MOVED = {
     "attention.backends": "attention.functional",
-    "attention.bands": "attention.backends.sdpa.bands",
     "attention.flex": "attention.backends.flex",
     "attention.reference": "attention.backends.reference",
-    "attention.tiled": "attention.backends.sdpa.tiled",
-    "attention.tiles": "attention.backends.sdpa.plan",
     "attention.trial": "attention.backends.trial",
-    "attention.views": "attention.backends.sdpa.views",
     "charts": "output.charts",
     "checkpoint_file": "checkpoints.reading",
     "cli.arguments": "workers",

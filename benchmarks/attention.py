@@ -1,101 +1,166 @@
-"""ALiBi attention against torch's fused causal attention with no bias at all: 8 heads × 64, batch 1."""
+"""Our attention against torch's fused causal attention with no bias at all: 8 heads × 64, batch 1."""
 
 import argparse
 import math
-from unittest import mock
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from common import machine, peak_flops, race, seconds, verdict
+from common import machine, peak_flops, race, seconds
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from alibi_plugin.attention import alibi_attention, alibi_slopes, tiled
+import alibi_plugin
+from alibi_plugin.attention import Call, DecayBias, alibi_attention, alibi_slopes, attend, linear_bias
+from alibi_plugin.attention.backends.fused import fused_attention
+from alibi_plugin.data.corpus import read_split
 from alibi_plugin.output.tables import print_table
 
-HEADS, HEAD_SIZE = 8, 64
-FORWARD = {512: 1.0, 4096: 1.6, 16_384: 3.0, 65_536: 10.0}
-FORWARD_AND_BACKWARD = {512: 0.95, 4096: 1.4}
+HEADS, HEAD_SIZE, MEAN_STEP = 8, 64, -0.1
 CHECKED_ROWS = 64
+KERNELS = {"cpu": "native", "cuda": "triton"}
 
 
-def formula(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Some queries' outputs in float64, over all their keys."""
-    distance = rows[:, None] - torch.arange(k.size(2), device=q.device)
-    scores = q[:, :, rows].double() @ k.double().mT / math.sqrt(HEAD_SIZE)
-    scores = scores - alibi_slopes(HEADS).to(q.device)[:, None, None] * distance
-    return scores.masked_fill(distance < 0, -math.inf).softmax(-1) @ v.double()
+@dataclass
+class Work:
+    name: str
+    inputs: list[Tensor]  # q, k and v, and a decay's levels if it has them
+    slopes: list[float] | None
+
+    @classmethod
+    def random(cls, time: int, backward: bool, decay: bool, device: str, dtype: torch.dtype) -> "Work":
+        inputs = [torch.randn(1, HEADS, time, HEAD_SIZE, device=device, dtype=dtype) for _ in range(3)]
+        if decay:
+            inputs.append((2 * MEAN_STEP * torch.rand(1, HEADS, time, device=device)).double().cumsum(2))
+        name = "forward" + " and backward" * backward + ", decay from the data" * decay
+        return cls(name, [x.requires_grad_(backward) for x in inputs], None if decay else alibi_slopes(HEADS).tolist())
+
+    @property
+    def time(self) -> int:
+        return self.inputs[0].size(2)
+
+    @property
+    def backward(self) -> bool:
+        return self.inputs[0].requires_grad
+
+    def ours(self, backend: str) -> Tensor:
+        if self.slopes is None:
+            return attend(*self.inputs[:3], DecayBias(self.inputs[3]), backend=backend)
+        return alibi_attention(*self.inputs, self.slopes, backend=backend)
+
+    def without_bias(self) -> Tensor:
+        q, k, v = self.inputs[:3]
+        flash = q.is_cuda and q.dtype != torch.float32
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else nullcontext():
+            return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) > k.size(1))
+
+    def formula(self, rows: Tensor) -> Tensor:
+        """Some queries' outputs in float64, over all their keys."""
+        q, k, v = (x.double().repeat_interleave(self.inputs[0].size(1) // x.size(1), 1) for x in self.inputs[:3])
+        distance = rows[:, None] - torch.arange(self.time, device=q.device)
+        if self.slopes is None:
+            bias = self.inputs[3][:, :, rows, None] - self.inputs[3][:, :, None]
+        else:
+            bias = -q.new_tensor(self.slopes)[:, None, None] * distance
+        return (q[:, :, rows] @ k.mT / math.sqrt(q.size(3)) + bias).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+    @torch.no_grad()
+    def flops(self) -> int:
+        """Of the products for the keys that the kernel kept: two forward, and five more backward."""
+        q, k, v, *levels = self.inputs
+        bias = DecayBias(*levels) if self.slopes is None else linear_bias(self.slopes, self.time, q.device, q.dtype)
+        firsts = fused_attention(Call(q, k, v, bias), KERNELS[q.device.type]).firsts
+        scores = (torch.arange(1, self.time + 1, device=q.device) - firsts).sum()
+        return int(scores) * q.size(3) * (14 if self.backward else 4)
 
 
-def checked_error(inputs: list[torch.Tensor], backend: str) -> float:
-    """The largest error of the output, and of the gradients if there are any."""
-    rows = torch.linspace(0, inputs[0].size(2) - 1, CHECKED_ROWS, device=inputs[0].device).long()
-    got, wanted = [alibi_attention(*inputs, backend=backend)[:, :, rows]], [formula(*inputs, rows)]
-    if inputs[0].requires_grad:
+def random_work(device: str, dtype: torch.dtype) -> Iterator[Work]:
+    for time in (512, 4096, 16_384, 65_536):
+        yield Work.random(time, False, False, device, dtype)
+    for time, decay in ((512, False), (4096, False), (4096, True)):
+        yield Work.random(time, True, decay, device, dtype)
+
+
+@torch.no_grad()
+def trained_work(data: Path, checkpoint: Path, device: str, dtype: torch.dtype) -> Iterator[Work]:
+    """Each layer's q, k and v on the valid split."""
+    network, ids = alibi_plugin.load(checkpoint, device=device).network, read_split(data, "valid").ids
+    for time in (512, 4096, 16_384):
+        calls: list[Call] = []
+        network.features(torch.tensor(ids[None, :time].astype(int), device=device), observer=calls.append)
+        if any(call.kind != "slope" or call.q.size(2) < time for call in calls):
+            raise SystemExit(f"--trained needs an ALiBi model, and {time:,} tokens in the valid split")
+        for layer, call in enumerate(calls, 1):
+            yield Work(f"forward, trained layer {layer}", [x.to(dtype) for x in call[:3]], list(call.bias.slopes))
+
+
+def checked_error(work: Work, backend: str) -> float:
+    """The largest error of the output and of any gradient, relative to the largest value in it."""
+    rows = torch.linspace(0, work.time - 1, CHECKED_ROWS, device=work.inputs[0].device).long()
+    got, wanted = [work.ours(backend)[:, :, rows]], [work.formula(rows)]
+    if work.backward:
         upstream = torch.randn_like(got[0])
-        got += torch.autograd.grad(got[0], inputs, upstream)
-        wanted += torch.autograd.grad(wanted[0], inputs, upstream.double())
-    error = max((a - b).abs().max().item() for a, b in zip(got, wanted, strict=True))
-    if not error < (1e-4 if inputs[0].dtype == torch.float32 else 0.06):
-        raise SystemExit(f"wrong result at {inputs[0].size(2)} tokens: error {error}")
+        got += torch.autograd.grad(got[0], work.inputs, upstream)
+        wanted += torch.autograd.grad(wanted[0], work.inputs, upstream.double())
+    error = max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(got, wanted, strict=True))
+    if not error < (1e-4 if work.inputs[0].dtype == torch.float32 else 0.03):
+        raise SystemExit(f"wrong result from {backend} at {work.time} tokens: error {error}")
     return error
 
 
-def scores_computed(inputs: list[torch.Tensor], backend: str) -> int:
-    """Zero for a back end that does not work in tiles."""
-    tiles, plan = [], tiled.plan
-    with mock.patch.object(tiled, "plan", lambda *args: tiles.extend(plan(*args)) or tiles):
-        alibi_attention(*inputs, backend=backend)
-    return sum(tile.scores for tile in tiles)
+def measure(work: Work, backends: list[str], peak: float) -> dict[str, str]:
+    device, upstream = work.inputs[0].device.type, torch.randn_like(work.inputs[0])
+
+    def run(attention) -> None:
+        out = attention()
+        if work.backward:
+            torch.autograd.grad(out, work.inputs, upstream, allow_unused=True)
+
+    backends = [name for name in backends if work.slopes or name != "flex"]  # which takes no decay
+    error = max(checked_error(work, name) for name in backends)
+    attentions = {"no bias": work.without_bias} | {name: partial(work.ours, name) for name in backends}
+    contenders = {name: partial(run, attention) for name, attention in attentions.items()}
+    rounds = max(2, min(300, round(4 / seconds(contenders["no bias"], device))))
+    times = race(contenders, rounds, device)
+    row = {"work": work.name, "tokens": f"{work.time:,}", "no bias, ms": f"{times['no bias'] * 1e3:,.2f}"}
+    row |= {name: f"{times['no bias'] / times[name]:.2f}×" for name in backends}
+    if KERNELS[device] in times:
+        row["of peak"] = f"{work.flops() / times[KERNELS[device]] / peak:.0%}"
+    return row | {"error": f"{error:.0e}"}
 
 
-def measure(time: int, backward: bool, target: float | None, args: argparse.Namespace, peak: float) -> dict:
-    shape = (1, HEADS, time, HEAD_SIZE)
-    *inputs, upstream = (torch.randn(shape, device=args.device, dtype=args.dtype) for _ in range(4))
-    inputs = [x.requires_grad_(backward) for x in inputs]
-
-    def run(attention, **options) -> None:
-        out = attention(*inputs, **options)
-        if backward:
-            torch.autograd.grad(out, inputs, upstream)
-
-    error = checked_error(inputs, args.backend)
-    contenders = {
-        "ours": lambda: run(alibi_attention, backend=args.backend),
-        "no bias": lambda: run(F.scaled_dot_product_attention, is_causal=True),
-    }
-    rounds = max(1, min(200, round(2.5 / seconds(contenders["ours"], args.device))))
-    times = race(contenders, rounds, args.device)
-    flops = scores_computed(inputs, args.backend) * HEAD_SIZE * (14 if backward else 4)
-    return {
-        "work": "forward and backward" if backward else "forward",
-        "tokens": f"{time:,}",
-        "no bias, ms": f"{times['no bias'] * 1e3:,.1f}",
-        "ours, ms": f"{times['ours'] * 1e3:,.1f}",
-        "speed-up": f"{times['no bias'] / times['ours']:.2f}×",
-        "target": verdict(times["no bias"] / times["ours"], target if args.device == "cpu" else None),
-        "of peak": f"{flops / times['ours'] / peak:.0%}" if flops else "",
-        "error": f"{error:.0e}",
-    }
+@contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinning:
+        try:
+            yield
+        finally:
+            spinning.kill()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--device", default="cpu", choices=tuple(KERNELS))
     parser.add_argument("--dtype", default="float32", choices=("float32", "float16", "bfloat16"))
-    parser.add_argument("--backend", default="auto", choices=("auto", "sdpa", "flex"))
-    parser.add_argument("--max-tokens", type=int, default=max(FORWARD), help="skip longer inputs")
+    parser.add_argument("--backend", nargs="+", help="default: native on a CPU, and triton and flex on a GPU")
+    parser.add_argument("--max-tokens", type=int, default=math.inf, help="skip longer inputs")
+    parser.add_argument("--trained", nargs=2, type=Path, metavar=("DATA", "CHECKPOINT"), help="take its q, k and v")
+    parser.add_argument("--busy", action="store_true", help="keep one core busy with another process")
     args = parser.parse_args()
-    args.dtype = getattr(torch, args.dtype)
+    backends = args.backend or (["native"] if args.device == "cpu" else ["triton", "flex"])
+    setting = args.device, getattr(torch, args.dtype)
     torch.manual_seed(0)
-    peak = peak_flops(args.device, args.dtype)
-    print(f"{machine(args.device)}; {args.backend}, {args.dtype}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s\n")
-    cases = [
-        (backward, *case)
-        for backward, cases in ((False, FORWARD), (True, FORWARD_AND_BACKWARD))
-        for case in cases.items()
-    ]
-    print_table(
-        [measure(time, backward, target, args, peak) for backward, time, target in cases if time <= args.max_tokens]
-    )
+    peak = peak_flops(*setting)
+    print(f"{machine(args.device)}; {args.dtype}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s\n")
+    works = trained_work(*args.trained, *setting) if args.trained else random_work(*setting)
+    with busy_core() if args.busy else nullcontext():
+        print_table([measure(work, backends, peak) for work in works if work.time <= args.max_tokens])
 
 
 if __name__ == "__main__":

@@ -1,14 +1,17 @@
-"""What the benchmarks share: timing, the machine's description and its matrix-multiply peak."""
+"""What the benchmarks share: timing, the machine's description and matrix-multiply peak, and a model."""
 
 import os
 import platform
 import statistics
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+
+WORDS = 33_280
 
 
 def seconds(work: Callable[[], object], device: str = "cpu") -> float:
@@ -45,8 +48,26 @@ def machine(device: str = "cpu") -> str:
     return f"{name}, {os.cpu_count()} cores, {torch.get_num_threads()} threads, torch {torch.__version__}"
 
 
-def verdict(ratio: float, target: float | None) -> str:
-    return "" if target is None else f"{target:g}× {'met' if ratio >= target else 'MISSED'}"
+def benchmark_flags() -> Namespace:
+    """4 layers × 256, with 8 heads and tied words."""
+    from alibi_plugin.models import AlibiConfig
+
+    sizes = {"decoder_layers": 4, "decoder_ffn_embed_dim": 1024, "decoder_attention_heads": 8}
+    widths = {f"decoder_{part}_dim": 256 for part in ("embed", "input", "output")}
+    config = AlibiConfig(**sizes, **widths, share_decoder_input_output_embed=True, decoder_normalize_before=True)
+    task = {"tokens_per_sample": 512, "add_bos_token": False, "max_target_positions": None, "tpu": False}
+    return Namespace(**vars(config) | task)
+
+
+def benchmark_model() -> torch.nn.Module:
+    from fairseq.data import Dictionary
+
+    from alibi_plugin.models import AlibiLanguageModel
+
+    dictionary = Dictionary()
+    for word in range(WORDS - len(dictionary)):
+        dictionary.add_symbol(str(word))
+    return AlibiLanguageModel.from_config(benchmark_flags(), dictionary, dictionary).eval()
 
 
 if __name__ == "__main__":

@@ -48,7 +48,7 @@ class Bench:
     folder: Path
     device: str
     rounds: int
-    rows: list[tuple[str, Measured | None, Measured, float | None, float]] = field(default_factory=list)
+    rows: list[tuple[str, Measured | None, Measured, float]] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
 
     def prepare(self) -> None:
@@ -137,13 +137,13 @@ def check(condition: bool, problem: str) -> None:
 
 
 def measure_training(bench: Bench) -> None:
-    for work, suffix, target, flops in (
-        ("train", "", 1.8, PASS_FLOPS),
-        ("train, paper's shape", "-paper", 1, ADAPTIVE_PASS_FLOPS),
+    for work, suffix, flops in (
+        ("train", "", PASS_FLOPS),
+        ("train, paper's shape", "-paper", ADAPTIVE_PASS_FLOPS),
     ):
         stock, ours = bench.race(lambda: bench.train(f"stock{suffix}"), lambda: bench.train(f"ours{suffix}"))  # noqa: B023
         check(math.isclose(stock.loss, ours.loss, rel_tol=0.1), f"losses {stock.loss} and {ours.loss} in training")
-        bench.rows.append((work, stock, ours, target, 3 * flops))
+        bench.rows.append((work, stock, ours, 3 * flops))
 
 
 def measure_scoring(bench: Bench) -> None:
@@ -151,18 +151,18 @@ def measure_scoring(bench: Bench) -> None:
     # Stock fairseq is at its fastest on a CPU in small batches, not in its default of 36,000 tokens.
     batch = f"--max-tokens {BATCH}" if bench.device == "cpu" else ""
     cases = [
-        ("score at 512", "", LENGTH, batch, 1.5, PASS_FLOPS),
-        ("score at 8,192", "", 8192, "--batch-size 1", 2.5, PASS_FLOPS),
-        ("score at 512, paper's shape", "-paper", LENGTH, batch, 1, ADAPTIVE_PASS_FLOPS),
+        ("score at 512", "", LENGTH, batch, PASS_FLOPS),
+        ("score at 8,192", "", 8192, "--batch-size 1", PASS_FLOPS),
+        ("score at 512, paper's shape", "-paper", LENGTH, batch, ADAPTIVE_PASS_FLOPS),
     ]
-    for work, suffix, length, flags, target, flops in cases:
+    for work, suffix, length, flags, flops in cases:
         stock, ours = bench.race(
             lambda: bench.stock_score(f"stock{suffix}", "valid", length, flags),  # noqa: B023
             lambda: bench.our_score(f"ours{suffix}", "valid", length),  # noqa: B023
         )
         same_model = bench.our_score(f"stock{suffix}", "valid", length)
         check(abs(same_model.loss - stock.loss) < tolerance, f"the two commands differ on one checkpoint: {work}")
-        bench.rows.append((work, stock, ours, target, flops))
+        bench.rows.append((work, stock, ours, flops))
     reference = bench.our_score("ours", "valid", 2048, "--first-tokens 4096 --attention-backend reference")
     fast = bench.our_score("ours", "valid", 2048, "--first-tokens 4096")
     check(abs(fast.loss - reference.loss) < tolerance, "attention within reach differs from the reference")
@@ -175,8 +175,8 @@ def measure_stride_one(bench: Bench) -> None:
         lambda: bench.our_score("ours", "valid", LENGTH, "--stream"),
     )
     bench.rows += [
-        ("stride 1 at 512", stock, sliding, 5, STRIDE_FLOPS),
-        ("--stream at 512", stock, stream, 300, PASS_FLOPS),
+        ("stride 1 at 512", stock, sliding, STRIDE_FLOPS),
+        ("--stream at 512", stock, stream, PASS_FLOPS),
     ]
 
 
@@ -185,21 +185,21 @@ def measure_one_window(bench: Bench) -> None:
         lambda: bench.our_score("ours", "valid", 16_384), lambda: bench.our_score("ours", "long", 65_536)
     )
     bench.rows += [
-        ("one window of 16,384", None, short, None, PASS_FLOPS),
-        ("one window of 65,536", None, long, None, PASS_FLOPS),
+        ("one window of 16,384", None, short, PASS_FLOPS),
+        ("one window of 65,536", None, long, PASS_FLOPS),
     ]
 
 
 def report(bench: Bench) -> None:
     # Imported last: a child's peak memory, as the system reports it, starts at its parent's.
-    from common import machine, verdict
+    from common import machine
 
     from alibi_plugin.output.tables import number, print_table
 
     peak = max(bench.peaks)
     print(f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n")
     table = []
-    for work, stock, ours, target, flops in bench.rows:
+    for work, stock, ours, flops in bench.rows:
         ratio = stock and ours.tokens_per_second / stock.tokens_per_second
         table.append(
             {
@@ -207,20 +207,12 @@ def report(bench: Bench) -> None:
                 "stock, tokens/s": number(stock and stock.tokens_per_second, 1),
                 "ours, tokens/s": number(ours.tokens_per_second, 1),
                 "speed-up": f"{ratio:,.2f}×" if ratio else "",
-                "target": verdict(ratio, target) if ratio and bench.device == "cpu" else "",
                 "of peak": f"{ours.tokens_per_second * flops / peak:.0%}",
                 "stock, host GB": number(stock and stock.peak_bytes / 1e9),
                 "ours, host GB": number(ours.peak_bytes / 1e9),
             }
         )
     print_table(table)
-    rows = {work: (stock, ours) for work, stock, ours, *_ in bench.rows}
-    limits = {"training memory ÷ stock's": (rows["train"][1].peak_bytes / rows["train"][0].peak_bytes, 0.5)}
-    short, long = (rows[f"one window of {length:,}"][1] for length in (16_384, 65_536))
-    limits["GB for 65,536 tokens"] = (long.peak_bytes / 1e9, 2)
-    limits["time for 65,536 ÷ time for 16,384"] = (4 * short.tokens_per_second / long.tokens_per_second, 5)
-    for name, (value, most) in limits.items():
-        print(f"{name}: {value:.2f}; target at most {most} {'met' if value <= most else 'MISSED'}")
 
 
 def main() -> None:

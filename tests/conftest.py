@@ -6,10 +6,14 @@ from pathlib import Path
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
 
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import helpers
 import pytest
 import quick_configs
-import torch
 from hypothesis import settings
 
 torch.set_num_threads(1)
@@ -47,3 +51,20 @@ def trained(corpus, tmp_path_factory):
         return made[key]
 
     return train
+
+
+@pytest.fixture(scope="module")
+def larger_blocks():
+    """Triton's interpreter takes as long for any block. Short inputs keep the real sizes, and all keep their shapes."""
+    with pytest.MonkeyPatch.context() as patch:
+        if helpers.INTERPRETS:
+            from alibi_plugin.attention.backends.triton import launch
+
+            def blocks(inputs, real=launch._blocks):
+                sizes = real(inputs)
+                factor = 128 // max(sizes["QUERIES"], sizes["KEYS"]) if inputs.k.size(2) > 300 else 1
+                factor = max(factor, 64 // sizes["KEYS"] if inputs.k.size(2) > 70 else 1)
+                return sizes | {name: sizes[name] * factor for name in ("QUERIES", "KEYS")}
+
+            patch.setattr(launch, "_blocks", blocks)
+        yield

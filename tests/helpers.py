@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
 import random
 import subprocess
 import sys
 import sysconfig
 from argparse import Namespace
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -34,6 +36,9 @@ ROOT = Path(__file__).parent.parent
 BIN = Path(sysconfig.get_path("scripts"))
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference corpora in ../shared/data")
+needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+INTERPRETS = bool(find_spec("triton")) and os.environ.get("TRITON_INTERPRET") == "1"
+needs_interpreter = pytest.mark.skipif(not INTERPRETS, reason="needs Triton's interpreter")
 
 METHODS = ["alibi", "sinusoidal", "learned", "rotary", "t5", "kerple", "none"]
 RELATIVE_METHODS = ["alibi", "rotary", "t5", "kerple", "none"]

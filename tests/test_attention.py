@@ -5,6 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, paper_slopes, random_qkv
+from problems import problems
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
@@ -17,15 +18,13 @@ from alibi_plugin.attention import (
     alibi_slopes,
     attend,
     backends,
-    memo,
+    linear_bias,
     register_backend,
 )
 from alibi_plugin.attention.backends.reference import reference_attention
-from alibi_plugin.attention.backends.sdpa import tiled
-from alibi_plugin.attention.backends.sdpa.plan import Tuning, plan
 from alibi_plugin.attention.dropout import drop
 
-CPU_BACKENDS = ["auto", "sdpa", "reference"]
+CPU_BACKENDS = ["native", "sdpa", "reference"]
 
 
 def test_slopes_are_the_papers():
@@ -34,30 +33,26 @@ def test_slopes_are_the_papers():
         assert alibi_slopes(heads).tolist() == pytest.approx(paper_slopes(heads))
 
 
-def test_bias_is_the_papers_matrix_and_is_cached():
+def test_bias_is_the_papers_matrix():
     slopes = torch.tensor([0.5, 2.0])
     expected = torch.tensor([[0, -math.inf, -math.inf], [-1, 0, -math.inf], [-2, -1, 0]])
     assert torch.equal(alibi_bias(slopes, 3), slopes[:, None, None] * expected)
-    assert alibi_bias(slopes, 3) is alibi_bias(slopes.clone(), 3)
 
 
-def test_writing_to_a_bias_does_not_spoil_the_cache():
-    alibi_bias([0.25], 4).zero_()
-    assert alibi_bias([0.25], 4)[0, 3, 0] == -0.75
+def test_one_callers_edit_never_reaches_anothers_bias():
+    first, second = (alibi_bias([0.25], 4) for _ in range(2))
+    first.numpy()[:] = 0
+    linear_bias([0.25], 4, first.device, first.dtype).table.numpy()[:] = 0
+    assert second[0, 3, 0] == alibi_bias([0.25], 4)[0, 3, 0] == -0.75
+    assert_matches_formula(random_qkv(1, 1, 4, 8), slopes=[0.25])
 
 
-def test_the_cache_is_bounded():
-    for length in range(2000, 2024):  # 16 MB each
-        alibi_bias([0.5], length)
-    assert sum(tensor.nbytes for tensor, _ in memo._tensors.values()) <= memo.CAPACITY_BYTES
-    memo._tensors.clear()
-
-
-def test_a_bias_cached_in_inference_mode_can_be_trained_with():
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_a_call_in_inference_mode_leaves_nothing_that_training_trips_over(backend):
     inputs = random_qkv(2, 3, 41, 8)
     with torch.inference_mode():
-        alibi_attention(*inputs)
-    assert_matches_formula(inputs)
+        alibi_attention(*inputs, backend=backend)
+    assert_matches_formula(inputs, backend)
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
@@ -96,26 +91,6 @@ def test_any_shape_slopes_window_and_padding_match_the_formula(data):
     assert_matches_formula(inputs, "auto", slopes.requires_grad_(data.draw(st.booleans())), window, padding, 1e-4)
 
 
-@settings(max_examples=150)
-@given(st.data())
-def test_tiles_cover_each_query_once_with_its_whole_span(data):
-    keys = data.draw(st.integers(1, 3000))
-    queries = data.draw(st.integers(1, keys))
-    spans = tuple(data.draw(st.lists(st.integers(1, keys), min_size=1, max_size=5)))
-    tuning = Tuning(
-        *(data.draw(st.sampled_from(options)) for options in ([64, 192], [32, 64], [0, 512], [0, 2**15], [1, 2**15]))
-    )
-    positions = torch.arange(keys).expand(1, len(spans), keys)[..., None]
-    covered = torch.zeros(1, len(spans), queries, 1)
-    for tile in plan(1, queries, keys, spans, tuning):
-        tile.queries_of(covered).add_(1)
-        rows, columns = tile.queries_of(positions[:, :, keys - queries :]), tile.keys_of(positions)
-        assert columns.size(2) == tile.keys
-        assert torch.equal(columns[:, :, -1], rows[:, :, -1])
-        assert (columns[:, :, 0] <= (rows[:, :, 0] - max(spans[tile.heads]) + 1).clamp(min=0)).all()
-    assert (covered == 1).all()
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("backend", ["auto", "sdpa"])
 def test_nearest_keys_stay_distinct_in_half_precision_at_16384_tokens(dtype, backend):
@@ -147,13 +122,13 @@ def test_dropout_keeps_the_right_share_independently(rate):
     assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
 
 
-@pytest.mark.parametrize("most_held", [0, 2**30], ids=["recomputed", "held"])
-def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(monkeypatch, most_held):
-    monkeypatch.setattr(tiled, "MAX_HELD_CPU", most_held)
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(backend):
     torch.manual_seed(0)
     q, k, _ = random_qkv(1, 2, 300, 300)
     v = torch.eye(300).expand(1, 2, 300, 300).clone().requires_grad_()
-    weights, dropped = formula(q, k, v, [0.5, 0.01]), alibi_attention(q, k, v, [0.5, 0.01], dropout=0.25)
+    weights = formula(q, k, v, [0.5, 0.01])
+    dropped = alibi_attention(q, k, v, [0.5, 0.01], dropout=0.25, backend=backend)
     expected = weights * (dropped.detach() > 0) / 0.75
     assert_close(dropped.double(), expected, atol=1e-5, rtol=0)
     assert (dropped[weights > 1e-6] == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
@@ -162,7 +137,9 @@ def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(mon
     assert_close(got, wanted, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"dropout": 0.1}, {"backend": "sdpa"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"dropout": 0.1}, {"backend": "sdpa"}, {"backend": "sdpa", "dropout": 0.1}], ids=str
+)
 def test_nothing_near_a_full_matrix_is_allocated_or_held(options):
     time, held = 6000, {}
     inputs = random_qkv(1, 1, time, 4)
@@ -189,6 +166,11 @@ def test_nothing_near_a_full_matrix_is_allocated_or_held(options):
         ({"backend": "flash"}, "unknown attention back end"),
         ({"key_padding_mask": torch.zeros(1, 5)}, "bool tensor"),
         ({"backend": "flex", "dropout": 0.1}, "no attention dropout"),
+        ({"documents": torch.tensor([[0, 0, 1, 0, 0]])}, "must never fall"),
+        ({"documents": torch.zeros(1, 5)}, "integer tensor of shape"),
+        ({"documents": torch.zeros(1, 5, dtype=torch.int64, device="meta")}, "move them to one device"),
+        ({"scale": math.inf}, "finite number"),
+        ({"scale": torch.ones((), requires_grad=True)}, "multiply q by it"),
         ({"backend": "flex"}, "head size of at least 16"),
     ],
 )
@@ -211,31 +193,35 @@ def test_grouped_key_heads_equal_repeated_ones(backend, time, queries):
     assert_close(*(torch.autograd.grad(each.square().sum(), (q, k, v)) for each in (out, expected)), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @settings(max_examples=40)
-@given(st.data())
-def test_decays_tables_and_multipliers_match_their_formula(data):
-    batch, heads, time = (data.draw(st.integers(1, most)) for most in (2, 3, 700))
-    q, k, v = random_qkv(batch, heads, time, 4, queries=data.draw(st.none() | st.integers(1, time)))
-    noise = torch.rand(3, batch, heads, time, generator=torch.Generator().manual_seed(3))
-    shift = data.draw(st.sampled_from([0, 0.2, 2]))  # above 0, levels rise and multipliers are negative at times
-    multiplier = (2 * noise[0, :, :, -q.size(2) :] + 0.1 - shift).requires_grad_() if data.draw(st.booleans()) else None
-    distance = torch.arange(time - q.size(2), time)[:, None] - torch.arange(time)
-    if data.draw(st.booleans()):
-        learned = (1e6 + (shift / 4 - noise[1]).double().cumsum(2)).requires_grad_()
-        bias, added = DecayBias(learned, multiplier), learned[:, :, -q.size(2) :, None] - learned[:, :, None]
-    else:
-        learned = (4 * noise[2, 0]).requires_grad_()
-        bias, added = DistanceBias(learned, multiplier=multiplier), learned[:, distance.abs()]
-    window = data.draw(st.none() | st.integers(1, time))
-    scores = (q.double() @ k.double().mT / 2 + added) * (1 if multiplier is None else multiplier[..., None])
-    expected = scores.masked_fill((distance < 0) | (distance >= (window or time)), -math.inf).softmax(-1) @ v.double()
-    actual = attend(q, k, v, bias, window=window, backend=data.draw(st.sampled_from(CPU_BACKENDS)))
-    assert_close(actual.double(), expected, atol=1e-4, rtol=0)
-    leaves = [q, k, v, learned, *([] if multiplier is None else [multiplier])]
-    for got, wanted in zip(
-        *(torch.autograd.grad(out.square().sum(), leaves) for out in (actual, expected)), strict=True
-    ):
-        assert_close(got, wanted, atol=1e-4 * max(1, wanted.abs().max().item()), rtol=0)
+@given(problems(longest=700))
+def test_any_problem_matches_the_formula(backend, problem):
+    problem.check(backend)
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS)
+def test_packed_documents_equal_separate_ones_and_a_scale_equals_scaled_queries(backend):
+    q, k, v = random_qkv(1, 4, 700, 8)
+    documents = torch.tensor([-3, 5, 6]).repeat_interleave(torch.tensor([130, 1, 569]))[None]
+    apart = zip(*(x.split([130, 1, 569], dim=2) for x in (q * 0.7 * 8**0.5, k, v)), strict=True)
+    expected = torch.cat([formula(*each) for each in apart], dim=2)
+    actual = alibi_attention(q, k, v, backend=backend, scale=0.7, documents=documents)
+    assert_close(actual.double(), expected, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        DistanceBias(torch.zeros(2, 4)),
+        DistanceBias(torch.zeros(3, 5)),
+        DecayBias(torch.zeros(1, 2, 4).double()),
+        DistanceBias(torch.zeros(2, 5), multiplier=torch.ones(1, 2, 4)),
+    ],
+)
+def test_a_bias_of_the_wrong_shape_is_refused(bias):
+    with pytest.raises(UserError, match="must have the shape"):
+        attend(*random_qkv(1, 2, 5, 4), bias)
 
 
 def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch):
@@ -244,6 +230,6 @@ def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch):
     run = lambda call: lengths.append(call.q.size(2)) or reference_attention(call)  # noqa: E731
     register_backend("mine", Backend(run, pays=lambda call: True))
     assert_close(alibi_attention(*inputs), alibi_attention(*inputs, backend="mine"))
-    assert lengths == [389, 9, 9]
+    assert lengths == [709, 9, 9]
     with pytest.raises(UserError, match="already exists"):
         register_backend("sdpa", Backend(run))

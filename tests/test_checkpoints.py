@@ -97,7 +97,7 @@ def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained
     ("arch", "flags", "position"),
     [
         ("transformer_lm", STOCK_WIDTHS, "sinusoidal"),  # post-norm
-        ("transformer_lm_gpt", "--decoder-learned-pos --scale-fc", "learned"),
+        ("transformer_lm_gpt", "--decoder-learned-pos", "learned"),
         ("transformer_lm_big", "--no-token-positional-embeddings", "none"),
     ],
 )
@@ -108,6 +108,13 @@ def test_stock_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arc
     assert row["perplexity"] == pytest.approx(
         fairseq_eval_lm(corpus, checkpoint, "--tokens-per-sample 16 --context-window 11"), rel=1e-5
     )
+
+
+def test_a_flag_that_stock_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, trained, tmp_path):
+    plain = trained("--decoder-learned-pos", arch="transformer_lm_gpt")
+    flagged = altered(plain, tmp_path / "flagged.pt", lambda state: setattr(state["cfg"]["model"], "scale_fc", True))
+    first, second = evaluate(tmp_path, corpus, "--path", plain, flagged, "--lengths 16")
+    assert first["nll"] == second["nll"]
 
 
 def test_eval_equals_fairseq_with_no_plugin_loaded_at_a_longer_length(corpus, trained, tmp_path):

@@ -1,15 +1,15 @@
-"""All of the CUDA paths that a CPU can check. test_gpu.py has the rest."""
+"""The flex back end and the first-use check, as far as a CPU can run them. test_gpu.py has the rest."""
 
 import pytest
 import torch
-from oracles import assert_matches_formula, formula, random_qkv
+from oracles import formula, random_qkv
+from problems import Problem
 from torch.nn.attention import flex_attention as torch_flex
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
 from alibi_plugin.attention import alibi_attention, backends
 from alibi_plugin.attention.backends import flex, trial
-from alibi_plugin.attention.backends.sdpa import tiled
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -22,7 +22,8 @@ def uncompiled(monkeypatch):
 
 @pytest.fixture
 def flex_in_auto(monkeypatch):
-    monkeypatch.setitem(backends._registry, "flex", backends._registry["flex"]._replace(pays=lambda call: True))
+    flex_first = backends._registry["flex"]._replace(pays=lambda call: True)
+    monkeypatch.setattr(backends, "_registry", {"sdpa": backends._registry["sdpa"], "flex": flex_first})
     monkeypatch.setattr(trial, "_verdicts", {})
 
 
@@ -58,9 +59,11 @@ def test_flex_matches_the_formula_with_padding_a_window_and_past_keys(uncompiled
 
 
 @torch.no_grad()
-def test_compiled_flex_matches_the_formula_within_reach():
-    inputs = random_qkv(1, 8, 700, 16)
-    assert_close(alibi_attention(*inputs, backend="flex").double(), formula(*inputs), atol=2e-5, rtol=0)
+def test_compiled_flex_matches_the_formula_within_reach_with_documents_and_a_scale():
+    problem = Problem(key_heads=8, keys=700, documents=0.003, scale=0.3)
+    call, leaves = problem.build()
+    expected = problem.weights(call, leaves) @ call.v.double()
+    assert_close(flex.flex_attention(call).double(), expected, atol=2e-5, rtol=0)
 
 
 def test_flex_refuses_to_train_on_a_cpu():
@@ -80,8 +83,8 @@ def test_auto_checks_flex_once_without_using_random_numbers(monkeypatch, flex_in
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def drops_the_bias(q, k, v, _, mask):
-    return torch_flex.flex_attention(q, k, v, None, mask)
+def drops_the_bias(q, k, v, _, *others):
+    return torch_flex.flex_attention(q, k, v, None, *others)
 
 
 def does_not_compile(*_):
@@ -95,19 +98,5 @@ def does_not_compile(*_):
 def test_auto_falls_back_with_a_warning(monkeypatch, flex_in_auto, broken, reason):
     monkeypatch.setattr(flex, "_compiled", lambda: broken)
     inputs = random_qkv(1, 2, 50, 16)
-    with pytest.warns(UserWarning, match=f"{reason}.*using sdpa"):
+    with pytest.warns(UserWarning, match=f"{reason}.*using a slower one"):
         assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=2e-5, rtol=0)
-
-
-def test_cudas_tiles_match_the_formula(monkeypatch):
-    monkeypatch.setattr(tiled, "_tuning", lambda *_: tiled._CUDA)
-    assert_matches_formula(random_qkv(1, 2, 3100, 4), "sdpa", window=900)
-
-
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_off_the_cpu_training_lengths_never_read_a_tensors_values(dtype):
-    """Meta tensors have no values, so anything that would make the host wait for a GPU raises here."""
-    inputs = [torch.empty(2, 8, 3072, 64, device="meta", dtype=dtype, requires_grad=True) for _ in range(3)]
-    padding = torch.empty(2, 3072, device="meta", dtype=torch.bool)
-    out = alibi_attention(*inputs, key_padding_mask=padding, dropout=0.1)
-    assert [grad.shape for grad in torch.autograd.grad(out.sum(), inputs)] == [out.shape] * 3

@@ -1,11 +1,13 @@
 """`make test-gpu` runs these, and then the benchmarks on the GPU."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
 from helpers import METHODS, evaluate, random_tokens, run, small_model, train_words
 from oracles import assert_matches_formula, formula, random_qkv
+from problems import COVERING
 from torch.testing import assert_close
 
 from alibi_plugin.attention import alibi_attention
@@ -25,8 +27,14 @@ def on_gpu(inputs, dtype):
 def fresh_compiler_and_no_fallback():
     torch.compiler.reset()
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "the flex attention back end failed")
+        warnings.filterwarnings("error", "the .* attention back end failed")
         yield
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("problem", COVERING.values(), ids=COVERING)
+def test_the_triton_kernel_matches_the_formula(problem, dtype):
+    replace(problem, dtype=dtype, device="cuda").check("triton", 1e-4 if dtype == torch.float32 else TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("backend", ["sdpa", "flex", "auto"])
@@ -40,10 +48,10 @@ def test_output_and_gradients_match_the_formula(backend, dtype, heads, time, win
     assert_matches_formula(inputs, backend, window=window, padding=padding, tolerance=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("backend", ["sdpa", "flex", "auto"])
+@pytest.mark.parametrize(("backend", "time"), [("sdpa", 3072), ("flex", 3072), ("auto", 3072), ("triton", 16_384)])
 @pytest.mark.parametrize("dtype", HALF)
-def test_the_host_never_waits_at_training_lengths(backend, dtype):
-    inputs = on_gpu(random_qkv(2, 8, 3072, 64), dtype)
+def test_the_host_never_waits(backend, time, dtype):
+    inputs = on_gpu(random_qkv(2, 8, time, 64), dtype)
     expected = alibi_attention(*inputs, backend=backend)
     expected.sum().backward()
     torch.cuda.set_sync_debug_mode("error")
@@ -91,7 +99,7 @@ def test_training_and_scoring(corpus, tmp_path, flags):
     printed = run(
         "torchrun", "--standalone --nproc-per-node", min(2, torch.cuda.device_count()), "-m fairseq_cli.train", *words
     )
-    assert "the flex attention back end failed" not in printed
+    assert "attention back end failed" not in printed
     scoring = (corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 512")
     (cpu,), (gpu,) = (evaluate(tmp_path, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
     assert cpu["perplexity"] < 75

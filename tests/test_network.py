@@ -131,7 +131,7 @@ def test_beam_search_equals_a_naive_one(flags):
     assert generate(model.decoder, prompts, Decoding(8, beam=3)) == [naive_beam(model, each, 8, 3) for each in prompts]
 
 
-@each_part
+@each_model
 @pytest.mark.parametrize(("length", "batch_tokens", "ranks"), [(1, 50, 2), (3, 4, 3), (40, 33, 1)])
 def test_a_stream_equals_one_pass_with_that_window(flags, length, batch_tokens, ranks):
     network, ids = small_model(**flags).decoder, random_tokens(130).numpy()

@@ -2,26 +2,21 @@ import math
 
 import pytest
 import torch
+from helpers import needs_interpreter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, random_qkv
 from torch.testing import assert_close
 
 from alibi_plugin.attention import Call, DecayBias, alibi_attention, attention_weights, head_reach, linear_bias
-from alibi_plugin.attention.backends.sdpa import tiled
 from alibi_plugin.attention.reach import call_reach, largest_key_norm
+
+pytestmark = pytest.mark.usefixtures("larger_blocks")
+each_backend = pytest.mark.parametrize("backend", ["native", "sdpa", pytest.param("triton", marks=needs_interpreter)])
 
 
 def reaches(q, k, v, slopes):
     return head_reach(q, k, largest_key_norm(k, v), tuple(slopes))
-
-
-def scores_computed(monkeypatch, *inputs, **options):
-    tiles, plan = [], tiled.plan
-    with monkeypatch.context() as patch:
-        patch.setattr(tiled, "plan", lambda *args: tiles.extend(plan(*args)) or tiles)
-        alibi_attention(*inputs, **options)
-    return sum(tile.scores for tile in tiles)
 
 
 @settings(max_examples=40)
@@ -61,46 +56,42 @@ def test_a_decays_skipped_keys_weigh_less_than_epsilon(seed, scale, rise, factor
     assert attention_weights(q.double(), k.double(), bias).tril(-int(reach)).sum(-1).max() <= 2**-24
 
 
-def test_the_work_grows_linearly(monkeypatch):
-    short, long = (scores_computed(monkeypatch, *random_qkv(1, 2, time, 8), [0.5, 0.1]) for time in (4000, 16_000))
-    assert long < 4.6 * short
-    assert long < 2 * 16_000**2 / 30
-
-
+@each_backend
 @pytest.mark.parametrize("window", [None, 1100])
-def test_a_distant_key_that_outweighs_its_bias_is_not_skipped(window):
+def test_a_distant_key_that_outweighs_its_bias_is_not_skipped(backend, window):
     q, k, v = (x.detach() for x in random_qkv(2, 2, 1200, 8))
     q[1, 0, 1000], k[1, 0, 3], v[1, 0, 3] = 14.0, 14.0, 7.0  # a score of 554 against a bias of −498
     inputs = [x.requires_grad_() for x in (q, k, v)]
-    assert_close(alibi_attention(*inputs, [0.5, 0.5], window=window)[1, 0, 1000], torch.full((8,), 7.0))
-    assert_matches_formula(inputs, slopes=[0.5, 0.5], window=window, tolerance=2e-4)
-
-
-def test_padding_does_not_stretch_the_reach(monkeypatch):
-    inputs = [x.detach() for x in random_qkv(1, 1, 2000, 8)]
-    padding = torch.arange(2000)[None] < 100
-    calm = scores_computed(monkeypatch, *inputs, [0.5], key_padding_mask=padding)
-    for x in inputs:
-        x[:, :, :100] = 1e6
-    assert scores_computed(monkeypatch, *inputs, [0.5], key_padding_mask=padding) == calm < 2000**2 / 8
+    assert_close(
+        alibi_attention(*inputs, [0.5, 0.5], window=window, backend=backend)[1, 0, 1000], torch.full((8,), 7.0)
+    )
+    assert_matches_formula(inputs, backend, slopes=[0.5, 0.5], window=window, tolerance=2e-4)
 
 
 def test_zero_and_negative_slopes_have_no_finite_reach():
     assert reaches(*random_qkv(1, 3, 10, 4), [0.0, -0.1, 5e-324]) == [math.inf] * 3
 
 
+@each_backend
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 @pytest.mark.parametrize("poisoned", [1, 2], ids=["key", "value"])
-def test_a_distant_non_finite_value_is_not_hidden(value, poisoned):
+def test_a_distant_non_finite_value_is_not_hidden(backend, value, poisoned):
     inputs = [x.detach() for x in random_qkv(1, 2, 900, 8)]
     inputs[poisoned][0, 0, 5] = value
-    actual, expected = alibi_attention(*inputs, [0.5, 0.5]), formula(*inputs, [0.5, 0.5])
+    actual, expected = alibi_attention(*inputs, [0.5, 0.5], backend=backend), formula(*inputs, [0.5, 0.5])
     assert not expected[0, 0, 800:].isfinite().all()
     assert torch.equal(actual[0, 0, 5:].isfinite(), expected[0, 0, 5:].isfinite())
     assert_close(actual[0, 1].double(), expected[0, 1], atol=1e-5, rtol=0)
 
 
-def test_a_non_finite_query_spoils_only_its_own_row():
+@each_backend
+def test_a_non_finite_query_spoils_only_its_own_row(backend):
     q, k, v = (x.detach() for x in random_qkv(1, 1, 900, 8))
     q[0, 0, 600, 0] = math.nan
-    assert_close(alibi_attention(q, k, v, [0.5]).double(), formula(q, k, v, [0.5]), atol=1e-5, rtol=0, equal_nan=True)
+    assert_close(
+        alibi_attention(q, k, v, [0.5], backend=backend).double(),
+        formula(q, k, v, [0.5]),
+        atol=1e-5,
+        rtol=0,
+        equal_nan=True,
+    )

@@ -23,6 +23,7 @@ DELETED = {
     "models.config": "resolve custom_slopes cutoffs",
     "models.layer": "dropout_rate dropped AlibiLayer",
 }
+DELETED_MODULES = [f"alibi_plugin.attention.{name}" for name in ("bands", "memo", "tiled", "tiles", "views")]
 NOW = json.loads(json.dumps(released.interface()))
 
 
@@ -57,7 +58,7 @@ def test_architectures_keep_their_sizes():
     assert RECORDED["architectures"].items() <= NOW["architectures"].items()
 
 
-@pytest.mark.parametrize("module", RECORDED["modules"])
+@pytest.mark.parametrize("module", [name for name in RECORDED["modules"] if name not in DELETED_MODULES])
 def test_old_import_paths_work(module):
     imported = importlib.import_module(module)
     missing = [name for name in RECORDED["modules"][module] if not hasattr(imported, name)]

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from alibi_plugin.attention.memo import memoized
+from alibi_plugin.attention.tracing import is_free_to_read
 from alibi_plugin.errors import UserError
 
 Slopes = Tensor | Sequence[float]
@@ -22,7 +23,8 @@ class DistanceBias:
     """A table: what each head adds to the score of a key 0, 1, 2… tokens before the query."""
 
     table: Tensor  # (H, at least S)
-    slopes: tuple[float, ...] | None = None  # given when table is −slope × distance: a decay, which has a reach
+    # Given when table is −slope × distance: a decay, which has a reach. A tensor where they can't be read for free.
+    slopes: tuple[float, ...] | Tensor | None = None
     multiplier: Tensor | None = None  # (B, H, T): each query's scores are multiplied by it, bias included
 
     @property
@@ -68,34 +70,21 @@ def alibi_slopes(heads: int) -> Tensor:
 
 
 def linear_bias(slopes: Slopes, length: int, device: torch.device, dtype: torch.dtype) -> DistanceBias:
-    """−slope × distance, in at least float32. Cached, unless the slopes need a gradient."""
-    values = _as_floats(slopes)
-    dtype = torch.promote_types(dtype, torch.float32)
-    capacity = 1 << (length - 1).bit_length()  # so that a growing length seldom misses the cache
-
-    def table(rates: Tensor) -> Tensor:
-        return -rates[:, None] * torch.arange(capacity, device=device, dtype=dtype)
-
-    if isinstance(slopes, Tensor) and slopes.requires_grad:
-        return DistanceBias(table(slopes.to(device, dtype)), values)
-    key = ("table", values, capacity, device, dtype)
-    return DistanceBias(memoized(key, lambda: table(torch.tensor(values, device=device, dtype=dtype))), values)
+    """−slope × distance, in at least float32."""
+    dtype, values = torch.promote_types(dtype, torch.float32), _checked(slopes)
+    rates = slopes if isinstance(slopes, Tensor) else torch.tensor(values, dtype=dtype)
+    rates = rates.to(device, dtype, non_blocking=rates.is_cpu)
+    return DistanceBias(rates[:, None] * torch.arange(0, -length, -1, device=device, dtype=dtype), values)
 
 
 def alibi_bias(slopes: Slopes, length: int) -> Tensor:
-    """The paper's matrix, (H, length, length): −slope × (i − j), and −∞ for later keys. Cached."""
+    """The paper's matrix, (H, length, length): −slope × (i − j), and −∞ for later keys."""
     if length < 1:
         raise UserError(f"the length must be at least 1, not {length}")
     rates = torch.as_tensor(slopes)
-    bias = linear_bias(slopes, length, rates.device, rates.dtype)
-
-    def matrix() -> Tensor:
-        distance = distances(slice(0, length), slice(0, length), rates.device)
-        return bias.table[:, distance.clamp(min=0)].masked_fill(distance < 0, -math.inf)
-
-    if bias.table.requires_grad:
-        return matrix()
-    return memoized(("matrix", bias.slopes, length, rates.device, bias.table.dtype), matrix)
+    table = linear_bias(slopes, length, rates.device, rates.dtype).table
+    by_offset = F.pad(table.flip(1), (0, length - 1), value=-math.inf)  # for distances from length − 1 to 1 − length
+    return by_offset.unfold(1, length, 1).flip(1).contiguous()
 
 
 def distances(queries: slice, keys: slice, device: torch.device) -> Tensor:
@@ -104,10 +93,12 @@ def distances(queries: slice, keys: slice, device: torch.device) -> Tensor:
     return rows[:, None] - columns
 
 
-def _as_floats(slopes: Slopes) -> tuple[float, ...]:
+def _checked(slopes: Slopes) -> tuple[float, ...] | Tensor:
     if isinstance(slopes, Tensor) and slopes.dim() != 1:
         raise UserError(f"slopes must have shape (heads,), not {tuple(slopes.shape)}")
+    if isinstance(slopes, Tensor) and not is_free_to_read(slopes):
+        return slopes
     values = tuple(map(float, slopes.tolist() if isinstance(slopes, Tensor) else slopes))
-    if not all(map(math.isfinite, values)):
+    if not all(abs(value) < math.inf for value in values):
         raise UserError(f"slopes must be finite, not {list(values)}")
     return values

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from alibi_plugin.attention.bias import Bias, distances
+from alibi_plugin.attention.bias import Bias, DecayBias, distances
 
 
 class Call(NamedTuple):
@@ -20,11 +20,26 @@ class Call(NamedTuple):
     dropout: float = 0.0
     key_norm: Callable[[], Tensor] | None = None  # a cache's, so that a step of generation needn't read every key
     prefix: int = 0  # first keys that every query sees, even one that comes before them
+    scale: float | None = None  # of q·k; by default 1/√D
+    documents: Tensor | None = None  # (B, S) integers that never fall. A query sees only keys with its own.
 
     @property
     def span(self) -> int:
         """The most keys that one query may see."""
         return min(self.window or self.k.size(2), self.k.size(2))
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is causal attention over a whole sequence, and nothing more."""
+        unmasked = self.padding is None and self.documents is None and not self.prefix
+        return self.bias is None and unmasked and self.q.size(2) == self.k.size(2) == self.span
+
+    @property
+    def kind(self) -> str:
+        """Of the bias: none, slope, decay or table."""
+        if self.bias is None or isinstance(self.bias, DecayBias):
+            return "none" if self.bias is None else "decay"
+        return "table" if self.bias.slopes is None or self.bias.table.size(1) < 2 else "slope"
 
     @property
     def multiplier(self) -> Tensor | None:
@@ -58,6 +73,8 @@ class Call(NamedTuple):
             q, added = (q * factor).to(q.dtype), added * factor.to(dtype)
         hidden = (distance < 0) | (distance >= self.span)
         hidden[:, : max(0, self.prefix - keys.start)] = False
+        if self.documents is not None:
+            hidden = hidden | (self.documents[:, None, queries, None] != self.documents[:, None, None, keys])
         if self.padding is not None:  # a padded query still sees itself, or its softmax would be 0/0
             hidden = hidden | (self.padding[:, None, None, keys] & (distance != 0))
         return q, torch.where(hidden, -math.inf, added)

@@ -1,13 +1,15 @@
 """The public attention functions."""
 
+import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from alibi_plugin.attention.backends import backend_names, run_backend
-from alibi_plugin.attention.bias import Bias, Slopes, geometric_slopes, linear_bias
+from alibi_plugin.attention.bias import Bias, DecayBias, Slopes, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.tracing import is_free_to_read
 from alibi_plugin.errors import UserError
 
 
@@ -21,8 +23,10 @@ def alibi_attention(
     key_padding_mask: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
+    scale: float | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
-    """softmax(q·kᵀ/√D − slope × distance)·v over each query's own and earlier keys.
+    """softmax(scale × q·kᵀ − slope × distance)·v over each query's own and earlier keys.
 
     Args:
         q: (B, H, T, D). With fewer queries than keys, the queries are the last T positions.
@@ -32,6 +36,8 @@ def alibi_attention(
         key_padding_mask: (B, S), true at padding. Padded queries give zeros.
         dropout: the share of attention weights to drop; pass 0 outside training.
         backend: one of `BACKENDS`.
+        scale: by default 1/√D. It does not apply to the bias.
+        documents: (B, S) integers that never fall. A query sees only the keys of its own document.
     """
     _check_shapes(q, k, v, key_padding_mask)
     bias = linear_bias(geometric_slopes(q.size(1)) if slopes is None else slopes, k.size(2), q.device, q.dtype)
@@ -40,7 +46,9 @@ def alibi_attention(
     if key_padding_mask is not None:
         # Whatever padding holds, even NaN, must not reach the real tokens.
         k, v = (x.masked_fill(key_padding_mask[:, None, :, None], 0) for x in (k, v))
-    return attend(q, k, v, bias, window=window, padding=key_padding_mask, dropout=dropout, backend=backend)
+    return _checked_attention(
+        Call(q, k, v, bias, window, key_padding_mask, dropout, None, 0, scale, documents), backend
+    )
 
 
 def attend(
@@ -54,16 +62,29 @@ def attend(
     dropout: float = 0.0,
     backend: str = "auto",
     key_norm: Callable[[], Tensor] | None = None,
+    scale: float | None = None,
+    documents: Tensor | None = None,
 ) -> Tensor:
     """Causal attention with either kind of bias, or none. `Call` describes the arguments."""
     _check_shapes(q, k, v, padding)
+    return _checked_attention(Call(q, k, v, bias, window, padding, dropout, key_norm, 0, scale, documents), backend)
+
+
+def _checked_attention(call: Call, backend: str) -> Tensor:
     if backend not in backend_names():
         raise UserError(f"unknown attention back end {backend!r}; choose from {', '.join(backend_names())}")
-    if window is not None and window < 1:
-        raise UserError(f"the attention window must be at least 1, not {window}")
-    if not 0 <= dropout < 1:
-        raise UserError(f"attention dropout must be at least 0 and below 1, not {dropout}")
-    return run_attention(Call(q, k, v, bias, window, padding, dropout, key_norm), backend)
+    if call.window is not None and call.window < 1:
+        raise UserError(f"the attention window must be at least 1, not {call.window}")
+    if not 0 <= call.dropout < 1:
+        raise UserError(f"attention dropout must be at least 0 and below 1, not {call.dropout}")
+    if call.scale is not None and (isinstance(call.scale, Tensor) or not abs(call.scale) < math.inf):
+        raise UserError(f"the scale must be a finite number, not {call.scale!r}; to learn one, multiply q by it")
+    for name, x in _checked_tensors(call).items():
+        if x is not None and x.device != call.q.device:
+            raise UserError(f"q is on {call.q.device} and {name} on {x.device}; move them to one device")
+    if call.documents is not None:
+        _check_documents(call.documents, (call.k.size(0), call.k.size(2)))
+    return run_attention(call, backend)
 
 
 def run_attention(call: Call, backend: str) -> Tensor:
@@ -87,3 +108,33 @@ def _check_shapes(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> No
         )
     if padding is not None and (padding.dtype != torch.bool or padding.shape != (k.size(0), k.size(2))):
         raise UserError(f"the padding mask must be a bool tensor of shape {(k.size(0), k.size(2))}")
+
+
+def _checked_tensors(call: Call) -> dict[str, Tensor | None]:
+    """All but q. The kernels read memory by these shapes, so a bias must have them."""
+    (batch, heads, time, _), keys, bias = call.q.shape, call.k.size(2), call.bias
+    values = None if bias is None else bias.levels if isinstance(bias, DecayBias) else bias.table
+    if isinstance(bias, DecayBias):
+        _check_broadcast("a decay's levels", bias.levels.shape, (batch, heads, keys))
+    elif bias is not None:
+        _check_broadcast("a table", (*bias.table.shape[:-1], min(bias.table.size(-1), keys)), (heads, keys))
+    if call.multiplier is not None:
+        _check_broadcast("a multiplier", call.multiplier.shape, (batch, heads, time))
+    masks = {"the padding": call.padding, "the documents": call.documents}
+    return {"k": call.k, "v": call.v, "the bias": values, "the multiplier": call.multiplier, **masks}
+
+
+def _check_broadcast(name: str, shape: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    alike = len(shape) == len(wanted) and shape[-1] == wanted[-1]
+    if not alike or any(size != 1 and size != full for size, full in zip(shape, wanted, strict=True)):
+        raise UserError(f"{name} must have the shape {wanted} here, not {tuple(shape)}")
+
+
+def _check_documents(documents: Tensor, shape: tuple[int, int]) -> None:
+    if documents.is_floating_point() or documents.dtype == torch.bool or documents.shape != shape:
+        raise UserError(f"documents must be an integer tensor of shape {shape}")
+    ordered, problem = (documents[:, 1:] >= documents[:, :-1]).all(), "documents must never fall; number them in order"
+    if not is_free_to_read(documents):
+        torch.ops.aten._assert_async.msg(ordered, problem)
+    elif not ordered:
+        raise UserError(problem)

@@ -1,5 +1,7 @@
 """How far back each head can matter, proved from the actual tensors in O(S·D).
 
+This is the reach that `sdpa`, `flex` and `inspect` use. Our own kernels find a shorter one as they go.
+
 No score exceeds ‖q‖·max‖k‖/√D. Let G be the most by which that exceeds the log of a query's softmax
 denominator. Then its keys at distance R or more together weigh at most exp(G − m·R) / (1 − e^(−m)) for slope m.
 Skipping a total weight below ε moves the output by at most 2ε·max‖v‖.
@@ -15,13 +17,13 @@ from torch import Tensor
 
 from alibi_plugin.attention.bias import DecayBias
 from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.tracing import has_values
 
 EPSILON = 2.0**-24
 _EPSILON_FLOAT64 = 2.0**-53
 
 # Up to these many keys, finding the reach costs more than it saves. On CUDA it makes the host wait.
 REACH_ABOVE_CPU = 512
-REACH_ABOVE_CPU_TRAINING = 256
 REACH_ABOVE_CUDA = 4096
 
 _SPAN_STEP = 32  # kernels are fastest on key counts that are multiples of this
@@ -32,11 +34,7 @@ _PRODUCT_ELEMENTS = 2**17  # a larger temporary costs more in page faults than i
 
 def head_spans(call: Call) -> tuple[int, ...]:
     """How many keys each head has to read: its window, or its reach where that is worth finding and shorter."""
-    if call.q.device.type != "cpu":
-        threshold = REACH_ABOVE_CUDA
-    else:  # dropout masks follow the spans, which must be the same when a layer is run again with gradients
-        threshold = REACH_ABOVE_CPU_TRAINING if call.q.requires_grad or call.dropout else REACH_ABOVE_CPU
-    if (span := call.span) <= threshold:
+    if (span := call.span) <= (REACH_ABOVE_CPU if call.q.is_cpu else REACH_ABOVE_CUDA) or not has_values(call.q):
         return (span,) * call.q.size(1)
     return tuple(min(span, math.ceil(min(reach, span) / _SPAN_STEP) * _SPAN_STEP) for reach in call_reach(call))
 
@@ -46,13 +44,18 @@ def call_reach(call: Call) -> list[float]:
     """`head_reach` for any call. A table has none."""
     q, bias = call.q, call.bias
     slopes = None if bias is None or isinstance(bias, DecayBias) or bias.multiplier is not None else bias.slopes
-    if not slopes and not isinstance(bias, DecayBias):
+    if slopes is None and not isinstance(bias, DecayBias):
         return [math.inf] * q.size(1)
+    if call.scale is not None:
+        q = q.to(torch.promote_types(q.dtype, torch.float32)) * (call.scale * math.sqrt(q.size(3)))
     norm = call.for_each_head(call.key_norm() if call.key_norm else largest_key_norm(call.k, call.v))
     own_keys = call.for_each_head(call.k[:, :, -q.size(2) :])
     if isinstance(bias, DecayBias):
         return _decay_reach(q, own_keys, norm, bias)
-    return head_reach(q, own_keys, norm, slopes or (), call.padding is None and q.size(2) == call.k.size(2))
+    unmasked = call.padding is None and call.documents is None and q.size(2) == call.k.size(2)
+    return head_reach(
+        q, own_keys, norm, tuple(slopes.tolist()) if isinstance(slopes, Tensor) else slopes or (), unmasked
+    )
 
 
 def _decay_reach(q: Tensor, own_keys: Tensor, key_norm: Tensor, bias: DecayBias) -> list[float]:

@@ -87,10 +87,6 @@ def _check(command: str, parser: ArgumentParser, args: Namespace, given: dict[st
         value = getattr(settings, name)
         raise UserError(f"{given[name]}{'' if isinstance(value, bool) else f' {value}'} {reason}")
     if command == "fairseq-train":
-        if not (args.max_tokens or args.batch_size):
-            raise UserError("training needs a batch size; add --max-tokens or --batch-size")
-        if not args.optimizer:
-            raise UserError("training needs an optimizer; add one, such as --optimizer adam")
         return
     if not args.path:
         raise UserError(f"{command} needs a checkpoint; add --path")

@@ -2,12 +2,14 @@
 
 from dataclasses import fields
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
+from fairseq.distributed import utils as distributed_utils
 from fairseq.models.ema.ema import EMA
 from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq.tasks.language_modeling import LanguageModelingTask
@@ -29,6 +31,17 @@ def _name_the_bad_setting(original: Function, cls: type, args: Any, task: Any) -
         flags = {each.name: getattr(args, each.name, None) for each in fields(NetworkConfig)}
         NetworkConfig.from_flags(flags, task.source_dictionary.symbols)
         raise UserError(f"fairseq can't build this model ({first_line(error)}); check the model's flags") from error
+
+
+@mend(distributed_utils, "call_main", expects="main(cfg, **kwargs)")
+def _name_the_missing_flag(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
+    """Not when the flags are parsed, since a program may want them only to build a model."""
+    if Path(getattr(main, "__globals__", {}).get("__file__", "")).parts[-2:] == ("fairseq_cli", "train.py"):
+        if not (cfg.dataset.max_tokens or cfg.dataset.batch_size):
+            raise UserError("training needs a batch size; add --max-tokens or --batch-size")
+        if not cfg.optimizer:
+            raise UserError("training needs an optimizer; add one, such as --optimizer adam")
+    return original(cfg, main, **kwargs)
 
 
 @mend(Trainer, "__init__", expects="self._criterion = criterion")

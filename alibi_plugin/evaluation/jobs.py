@@ -13,7 +13,7 @@ from alibi_plugin.data.corpus import Source
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.evaluation.sweep import Sweep, check_scorable, paired
+from alibi_plugin.evaluation.sweep import Sweep, check_scorable, check_text, paired
 from alibi_plugin.options import ModelOptions
 from alibi_plugin.text.codec import TokenStream
 
@@ -39,6 +39,7 @@ def checked_jobs(paths: list[Path], position: str | None, source: Source, protoc
         check_scorable(checkpoint, protocol)
         alike = [job.tokens for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files]
         jobs.append(Job(checkpoint, alike[0] if alike else source.tokens(checkpoint.vocabulary)))
+        check_text(checkpoint, jobs[-1].tokens)
     if not all(job.has_same_tokens(jobs[0]) for job in jobs[1:]):
         logger.warning("these models have different vocabularies, so compare bits per byte, not perplexities")
     return jobs

@@ -51,7 +51,10 @@ def stream_losses(
     first, stop = (len(ids) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     state = DecodingState(decoder.num_layers, 1, window=length)
     # A rank must first read all that its tokens depend on. Each layer looks `length` further back at most.
-    for part in _parts(max(0, first - decoder.num_layers * length), first, batch_tokens):
+    earliest = max(0, first - decoder.num_layers * length)
+    for part in _parts(0, earliest, batch_tokens):
+        state.skip(_inputs(decoder, ids, part)[None])
+    for part in _parts(earliest, first, batch_tokens):
         decoder.features(_inputs(decoder, ids, part)[None], state, last=1)
     for part in _parts(first, stop, batch_tokens):
         features = decoder.features(_inputs(decoder, ids, part)[None], state)

@@ -18,6 +18,7 @@ from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, win
 from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval, loss_by_position, perplexity
 from alibi_plugin.evaluation.windows import context_sizes
 from alibi_plugin.network import Transformer
+from alibi_plugin.network.packing import check_marked
 from alibi_plugin.options import UNK
 from alibi_plugin.output.files import printable
 from alibi_plugin.output.progress import progress
@@ -36,6 +37,11 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
         raise UserError(f"--stream needs relative positions, and {path} is {config.position}; use --stride instead")
     if protocol.interpolate_slopes and not method.has_slopes:
         raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
+
+
+def check_text(checkpoint: Checkpoint, stream: TokenStream) -> None:
+    if checkpoint.config.document_mask:
+        check_marked(bool(stream.documents), stream.name)
 
 
 def provenance(checkpoint: Checkpoint, stream: TokenStream) -> dict[str, Any]:

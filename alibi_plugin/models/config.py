@@ -47,6 +47,7 @@ class AlibiConfig(TransformerLanguageModelConfig):
     key_shift: bool = _flag("key_shift", "mix a learned share of the previous token's key into each key")
     norm: str = _flag("norm", f"kind of normalisation: {', '.join(NORMS)}")
     gated_ffn: bool = _flag("gated_ffn", "gated feed-forward blocks: SwiGLU with --activation-fn silu")
+    document_mask: bool = _flag("document_mask", "tokens see only their own document; needs prepare --mark-documents")
     activation_fn: _Activation = _flag("activation_fn", "the feed-forward blocks' activation")
     decoder_input_dim: Optional[int] = _flag("decoder_input_dim", "input embedding width (default: the model's)")
     decoder_output_dim: Optional[int] = _flag("decoder_output_dim", "output embedding width (default: the model's)")

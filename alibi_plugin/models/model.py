@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from alibi_plugin.errors import UserError
 from alibi_plugin.models.config import AlibiConfig, network_config
 from alibi_plugin.models.decoder import AlibiDecoder
+from alibi_plugin.network.packing import check_marked
 from alibi_plugin.options import PAD
+from alibi_plugin.text.tokenizers import recorded_tokenizer
 
 
 class AlibiLanguageModel(FairseqLanguageModel):
@@ -28,6 +30,9 @@ class AlibiLanguageModel(FairseqLanguageModel):
 
     @classmethod
     def build_model(cls, cfg: Any, task: Any) -> "AlibiLanguageModel":
+        vocabulary = getattr(task, "alibi_vocabulary", None)
+        if getattr(cfg, "document_mask", False) and vocabulary:
+            check_marked(recorded_tokenizer(vocabulary.files, vocabulary.origin).marks_documents, vocabulary.origin)
         return cls.from_config(cfg, task.source_dictionary, task.target_dictionary)
 
     @classmethod

@@ -63,6 +63,7 @@ class NetworkConfig:
     alibi_trainable_slopes: bool = False
     attention_window: int | None = None
     attention_backend: str = DEFAULT_BACKEND
+    document_mask: bool = False
 
     decoder_input_dim: int | None = None
     decoder_output_dim: int | None = None

@@ -31,12 +31,14 @@ class Context:
 
     method: Position
     bias: Bias | None  # the method's, for layers without a part of their own
-    positions: Tensor  # (B, T): how many real tokens precede each
+    positions: Tensor  # (B, T): how many real tokens precede each, in its own document if those are masked
     start: int = 0  # how many tokens came before these, padding included
     padding: Tensor | None = None  # (B, start + T)
     window: int | None = None
     prefix: int = 0
     observer: Observer | None = None  # is shown each layer's call of attention
+    documents: Tensor | None = None  # (B, S)
+    row_positions: Tensor | None = None  # (B, T): `positions` if documents were not masked
 
     @classmethod
     def whole(
@@ -78,7 +80,7 @@ class SelfAttention(nn.Module):
         q = self._heads(self.q_proj(_tail(x, last) if self.position is None else x))
         k, v = self._heads(self.k_proj(x)), self._heads(self.v_proj(x))
         if self.key_shift is not None:
-            k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], context.padding, cache)
+            k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], context, cache)
         if self.q_gain is not None and self.k_gain is not None:
             q, k = _normalised(q, self.q_gain), _normalised(k, self.k_gain)
         q, k, bias = self._with_position(x, q, k, context, cache, last)
@@ -86,7 +88,8 @@ class SelfAttention(nn.Module):
             k, v = cache.extend(k, v, context.window)
         padding = None if context.padding is None else _tail(context.padding, k.size(2))
         key_norm = None if cache is None else cache.key_norm
-        call = Call(q, k, v, bias, context.window, padding, self.dropout.active_rate, key_norm, context.prefix)
+        dropout, documents = self.dropout.active_rate, context.documents
+        call = Call(q, k, v, bias, context.window, padding, dropout, key_norm, context.prefix, documents=documents)
         if context.observer is not None:
             context.observer(call)
         return self.out_proj(run_attention(call, self.backend).transpose(1, 2).flatten(2))
@@ -98,7 +101,7 @@ class SelfAttention(nn.Module):
         self, x: Tensor, q: Tensor, k: Tensor, context: Context, cache: KeyValueCache | None, last: int
     ) -> tuple[Tensor, Tensor, Bias | None]:
         if self.position is None:
-            real = None if context.padding is None else context.positions
+            real = None if context.padding is None else context.row_positions
             q = rotated(context.method, q, context.start + x.size(1) - last, real)
             return q, rotated(context.method, k, context.start, real), context.bias
         place = Place(context.positions, visible_keys(context.start, x.size(1), context.window), cache, context.window)
@@ -150,12 +153,14 @@ class Layer(nn.Module):
         return self.final_layer_norm(x) if self.config.post_norm else x
 
 
-def _shifted(k: Tensor, share: Tensor, padding: Tensor | None, cache: KeyValueCache | None) -> Tensor:
+def _shifted(k: Tensor, share: Tensor, context: Context, cache: KeyValueCache | None) -> Tensor:
     """Mixes a `share` of the previous token's key into each, so that one layer can find what followed a token."""
-    time = k.size(2)
+    time, padding = k.size(2), context.padding
     own = k if padding is None else k.masked_fill(padding[:, None, -time:, None], 0)
     recent = own if cache is None else cache.slots["unshifted keys"].extend(own, window=2)
     previous = F.pad(recent[:, :, :-1], (0, 0, time + 1 - recent.size(2), 0))
+    if context.documents is not None:
+        previous = previous.masked_fill(context.positions[:, None, :, None] == 0, 0)
     return torch.lerp(k, previous, share)
 
 

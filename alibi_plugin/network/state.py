@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.attention import KeyValueCache
+from alibi_plugin.network.packing import Packing
 
 
 class DecodingState:
@@ -12,14 +13,21 @@ class DecodingState:
         self.window = window  # narrows the model's own attention window
         self.length = 0  # tokens so far, padding included
         self.padding: Tensor | None = None  # (B, length), if there was any
+        self.packing: Packing | None = None  # of the latest tokens, if documents are masked
+        self._skipped = 0
         self._padded: Tensor | int = 0  # (B, 1): its count
         # The tokens between two reorders are one stretch. Rows with the same author of a stretch share its tokens.
         self._authors = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, stretches)
         self._starts = [0]
 
+    def skip(self, tokens: Tensor) -> None:
+        """Notes (B, T) tokens from before the first that the layers see, so that later ones get true positions."""
+        self._skipped += tokens.size(1)
+        self.packing = Packing.of(tokens, self.packing)
+
     def advance(self, padding: Tensor) -> Tensor | int:
         """Notes a step's (B, T) tokens, true at padding. Returns how many real tokens came before them."""
-        before = self.length - self._padded
+        before = self._skipped + self.length - self._padded
         if self.padding is not None or padding.any():
             past = padding.new_zeros(len(padding), self.length) if self.padding is None else self.padding
             self.padding = torch.cat([past, padding], dim=1)
@@ -37,5 +45,6 @@ class DecodingState:
             cache.reorder(order, differing=self.length - first_difference)
         self._authors = torch.cat([authors, torch.arange(len(authors), dtype=torch.int32)[:, None]], dim=1)
         self._starts.append(self.length)
+        self.packing = self.packing and self.packing.reordered(order)
         if self.padding is not None and isinstance(self._padded, Tensor):
             self.padding, self._padded = self.padding[order], self._padded[order]

@@ -13,6 +13,7 @@ from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_e
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.layer import Context, Layer, Observer, SelfAttention, visible_keys
 from alibi_plugin.network.loss import Choice, linear_nll, log_softmax, summed_linear_nll
+from alibi_plugin.network.packing import Packing
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.options import PAD
 from alibi_plugin.positions import Position
@@ -78,14 +79,7 @@ class Transformer(nn.Module):
         With a `state`, the tokens continue those it has seen. The top layer computes only the `last` positions.
         The embeddings and each layer's output are appended to `hiddens`.
         """
-        padding, start = tokens == PAD, state.length if state else 0
-        earlier = state.advance(padding) if state else 0
-        positions = ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0)
-        x = self._embed(tokens, positions)
-        window = min(filter(None, [self.config.attention_window, state.window if state else None]), default=None)
-        bias = shared_bias(self.embed_positions, visible_keys(start, tokens.size(1), window), x)
-        hidden = state.padding if state else _padding_before_tokens(padding)
-        context = Context(self.embed_positions, bias, positions, start, hidden, window, observer=observer)
+        x, context = self._begin(tokens, state, observer)
         for index, layer in self._kept_layers():
             if hiddens is not None:
                 hiddens.append(x)
@@ -123,6 +117,23 @@ class Transformer(nn.Module):
                 f"--position {self.config.position} has a table of {limit} positions and can't take {length} "
                 f"tokens; use at most {limit}, or train with a larger --max-target-positions"
             )
+
+    def _begin(self, tokens: Tensor, state: DecodingState | None, observer: Observer | None) -> tuple[Tensor, Context]:
+        """The embeddings, and what the layers share."""
+        padding, start = tokens == PAD, state.length if state else 0
+        earlier = state.advance(padding) if state else 0
+        positions = unpacked = ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0)
+        window = min(filter(None, [self.config.attention_window, state.window if state else None]), default=None)
+        keys, documents = visible_keys(start, tokens.size(1), window), None
+        if self.config.document_mask:
+            packing = Packing.of(tokens, state.packing if state else None)
+            positions, documents = positions.minimum(packing.positions), packing.documents(keys)
+            if state:
+                state.packing = packing
+        x, method = self._embed(tokens, positions), self.embed_positions
+        hidden = state.padding if state else _padding_before_tokens(padding)
+        bias = shared_bias(method, keys, x)
+        return x, Context(method, bias, positions, start, hidden, window, 0, observer, documents, unpacked)
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         if self.embed_positions.max_length is not None:

@@ -25,7 +25,7 @@ class PositionSettings:
 class Place:
     """Where one layer's T tokens stand, and what it may remember of earlier ones."""
 
-    positions: Tensor  # (B, T): how many real tokens precede each
+    positions: Tensor  # (B, T): how many real tokens precede each, in its own document if those are masked
     keys: int  # S: these tokens, and the earlier ones that they can see
     cache: KeyValueCache | None = None
     window: int | None = None

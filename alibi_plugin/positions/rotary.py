@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from alibi_plugin.attention.memo import memoized
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions.base import Position, PositionSettings
 
@@ -25,17 +24,12 @@ class Rotary(Position):
     def rotate(self, x: Tensor, start: int) -> Tensor:
         real = x.to(torch.promote_types(x.dtype, torch.float32))
         pairs = torch.view_as_complex(real.unflatten(-1, (-1, 2)))  # (B, H, T, D/2)
-
-        def build() -> Tensor:
-            return _turns(start, x.size(2), x.size(3), self.options.base).to(x.device, pairs.dtype)
-
-        # A stream never comes back to a position, so only windows are worth caching.
-        turns = build() if start else memoized(("rotary", self.options, *x.shape[2:], x.device, pairs.dtype), build)
+        turns = _turns(start, x.size(2), x.size(3), self.options.base, x.device).to(pairs.dtype)
         return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 
-def _turns(start: int, time: int, size: int, base: float) -> Tensor:
+def _turns(start: int, time: int, size: int, base: float, device: torch.device) -> Tensor:
     """(T, D/2) unit complex numbers. Angles are float64: a stream's positions outgrow float32's precision."""
-    speeds = base ** -(torch.arange(0, size, 2, dtype=torch.float64) / size)
-    angles = torch.arange(start, start + time, dtype=torch.float64)[:, None] * speeds
+    speeds = base ** -(torch.arange(0, size, 2, dtype=torch.float64, device=device) / size)
+    angles = torch.arange(start, start + time, dtype=torch.float64, device=device)[:, None] * speeds
     return torch.complex(angles.cos(), angles.sin())

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.attention.backends.flex import flex_attention, flex_obstacle, flex_pays
+from alibi_plugin.attention.backends.native import native_attention, native_obstacle, native_pays
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
-from alibi_plugin.attention.backends.trial import distrust, is_trusted
+from alibi_plugin.attention.backends.trial import Setting, distrust, is_trusted
+from alibi_plugin.attention.backends.triton import triton_attention, triton_obstacle, triton_pays
 from alibi_plugin.attention.call import Call
 from alibi_plugin.errors import UserError
 
@@ -26,6 +28,8 @@ _registry = {
     "reference": Backend(reference_attention, proven=True),
     "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True),
     "flex": Backend(flex_attention, flex_obstacle, flex_pays),
+    "native": Backend(native_attention, native_obstacle, native_pays, proven=True),
+    "triton": Backend(triton_attention, triton_obstacle, triton_pays),
 }
 BACKENDS = ("auto", *_registry)
 
@@ -49,16 +53,17 @@ def run_backend(call: Call, name: str) -> Tensor:
 
 
 def _run_best(call: Call) -> Tensor:
-    for name, backend in reversed(_registry.items()):
+    for name, backend in list(_registry.items())[::-1]:
         if not backend.pays(call) or backend.obstacle(call):
             continue
         if backend.proven:
             return backend.run(call)
+        setting = Setting.of(name, call)
         try:
-            if is_trusted(name, backend.run, call):
+            if is_trusted(backend.run, *setting):
                 return backend.run(call)
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UserError):
             raise
         except Exception as failure:  # a new shape is compiled anew, and that can fail too
-            distrust(name, call, failure)
+            distrust(setting, failure)
     raise AssertionError("sdpa takes every call")

@@ -11,6 +11,7 @@ from torch.nn.attention import flex_attention as flex
 from alibi_plugin.attention.bias import DecayBias, DistanceBias
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.reach import head_spans
+from alibi_plugin.attention.tracing import has_values
 
 BLOCK = 128
 
@@ -31,9 +32,8 @@ def flex_obstacle(call: Call) -> str | None:
 
 def flex_pays(call: Call) -> bool:
     q = call.q
-    if not (q.is_cuda and q.dtype in (torch.float16, torch.bfloat16) and q.size(2) > BLOCK) or call.learns_bias:
-        return False
-    return call.bias is not None or call.padding is not None or not q.size(2) == call.k.size(2) == call.span
+    suits = q.is_cuda and q.dtype in (torch.float16, torch.bfloat16) and q.size(2) > BLOCK
+    return suits and has_values(q) and not call.learns_bias and not call.is_plain
 
 
 def flex_attention(call: Call) -> Tensor:
@@ -45,19 +45,22 @@ def flex_attention(call: Call) -> Tensor:
     lowest = -math.ldexp(1, 100)  # finite, so that a padded query gives no NaN
     padding_scores = None if padding is None else padding.float() * lowest
     offset = torch.full((), past, device=q.device)  # a tensor, or every new length would compile anew
+    documents = call.documents
 
     def add_bias(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         if table is not None:
             score = score + table[head, (query + offset - key).abs()]
         if padding_scores is not None:
             score = score + padding_scores[batch, key]
+        if documents is not None:
+            score = torch.where(documents[batch, query + offset] == documents[batch, key], score, -math.inf)
         return score
 
-    return _compiled()(q, k, v, add_bias, block_mask(q.size(2), keys, head_spans(call), q.device))
+    # A mask that was made while torch traces must not be kept for later calls.
+    mask = (_kept_block_mask if has_values(q) else block_mask)(q.size(2), keys, head_spans(call), q.device)
+    return _compiled()(q, k, v, add_bias, mask, call.scale)
 
 
-@functools.lru_cache(maxsize=8)
-@torch.inference_mode(False)
 def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
     """Worked out from the blocks' corners: torch's `create_block_mask` would build all T × S entries."""
     span, offset = torch.tensor(spans, device=device), torch.full((), keys - queries, device=device)
@@ -75,6 +78,12 @@ def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.de
     return flex.BlockMask.from_kv_blocks(
         *_listed(touched & ~full), *_listed(full), BLOCK, visible, seq_lengths=(queries, keys)
     )
+
+
+@functools.lru_cache(maxsize=8)
+@torch.inference_mode(False)
+def _kept_block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
+    return block_mask(queries, keys, spans, device)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

@@ -27,7 +27,8 @@ def attention_weights(
 def weights_of(call: Call) -> Tensor:
     keys = call.k.size(2)
     q, added = call.block(slice(keys - call.q.size(2), keys), slice(0, keys))
-    scores = q.to(added.dtype) @ call.for_each_head(call.k).to(added.dtype).mT / math.sqrt(q.size(-1))
+    scores = q.to(added.dtype) @ call.for_each_head(call.k).to(added.dtype).mT
+    scores = scores / math.sqrt(q.size(-1)) if call.scale is None else scores * call.scale
     return (scores + added).masked_fill(added == -math.inf, -math.inf).softmax(-1)  # a hidden NaN stays hidden
 
 

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,60 +11,88 @@ from torch import Tensor
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.tracing import constant_when_compiled
 from alibi_plugin.errors import first_line
 
-_LENGTH = 389
-_WINDOW = 259  # so that skipped, partial and full blocks of 128 all occur
+_LENGTH = 709
+_WINDOW = 579  # so that skipped, partial and full blocks all occur, and the reach is used
 _TOLERANCE = 0.03  # of the largest value; a misplaced bias or block is far beyond it
 
-_verdicts: dict[tuple[object, ...], bool] = {}
+
+class Setting(NamedTuple):
+    """What decides which kernel gets compiled."""
+
+    backend: str
+    device: torch.device
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    head_size: int
+    kind: str
+    multiplied: bool
+    padded: bool
+    packed: bool
+    trains: bool
+    learns_bias: bool
+
+    @classmethod
+    def of(cls, backend: str, call: Call) -> "Setting":
+        q, masks = call.q, (call.multiplier is not None, call.padding is not None, call.documents is not None)
+        sizes = int(q.size(1)), int(call.k.size(1)), int(q.size(3))
+        return cls(backend, q.device, q.dtype, *sizes, call.kind, *masks, call.trains, call.learns_bias)
 
 
-def is_trusted(name: str, run: Callable[[Call], Tensor], call: Call) -> bool:
-    setting = _setting(name, call)
+_verdicts: dict[Setting, bool] = {}
+
+
+@constant_when_compiled
+def is_trusted(run: Callable[[Call], Tensor], *fields: Any) -> bool:
+    """Takes a `Setting`'s fields one by one, as the compiler can pass them."""
+    setting = Setting(*fields)
     if setting not in _verdicts:
         try:
-            trains = call.trains
-            with torch.inference_mode(False), torch.set_grad_enabled(trains):
-                _compare_with_reference(run, _small_call_like(call, trains))
+            # A new thread is outside the caller's tracing, autocast, inference mode and activation checkpoints.
+            with ThreadPoolExecutor(1) as elsewhere:
+                elsewhere.submit(lambda: _compare_with_reference(run, *_small_call(setting))).result()
             _verdicts[setting] = True
         except Exception as failure:  # a compiler raises many types, and any of them means "don't use it"
-            distrust(name, call, failure)
+            distrust(setting, failure)
     return _verdicts[setting]
 
 
-def distrust(name: str, call: Call, failure: Exception) -> None:
-    _verdicts[_setting(name, call)] = False
-    where, reason = call.q.device, first_line(failure)
-    warnings.warn(f"the {name} attention back end failed on {where} ({reason}); using sdpa instead", stacklevel=2)
+def distrust(setting: Setting, failure: Exception) -> None:
+    _verdicts[setting] = False
+    problem = f"the {setting.backend} attention back end failed on {setting.device} ({first_line(failure)})"
+    warnings.warn(f"{problem}; using a slower one instead", stacklevel=2)
 
 
-def _setting(name: str, call: Call) -> tuple[object, ...]:
-    """What decides which kernel gets compiled."""
-    q, options = call.q, (type(call.bias), call.multiplier is None, call.padding is None, call.trains)
-    return name, q.device, q.dtype, q.size(1), call.k.size(1), q.size(3), *options
-
-
-def _small_call_like(call: Call, trains: bool) -> Call:
+def _small_call(setting: Setting) -> tuple[Call, list[Tensor]]:
+    """With the tensors that need a gradient."""
     generator = torch.Generator().manual_seed(0)  # our own, to leave the run's random numbers alone
     q, k, v = (
-        torch.randn(2, x.size(1), _LENGTH, x.size(3), generator=generator).to(x).requires_grad_(trains)
-        for x in (call.q, call.k, call.v)
+        torch.randn(2, heads, _LENGTH, setting.head_size, generator=generator).to(setting.device, setting.dtype)
+        for heads in (setting.heads, setting.key_heads, setting.key_heads)
     )
-    places = torch.arange(_LENGTH, device=q.device)
-    linear = linear_bias(geometric_slopes(q.size(1)), _LENGTH, q.device, q.dtype)
-    bias: Bias | None = linear if isinstance(call.bias, DistanceBias) else None
-    if isinstance(call.bias, DecayBias):
-        bias = DecayBias(linear.table[:, :_LENGTH].double().expand(2, -1, -1))
-    if bias is not None and call.multiplier is not None:
-        bias = replace(bias, multiplier=(0.5 + places / _LENGTH).expand(q.shape[:3]))
-    return Call(q, k, v, bias, _WINDOW, None if call.padding is None else (places % 7 == 3).expand(2, -1))
+    places = torch.arange(_LENGTH, device=q.device).expand(2, -1)
+    linear = linear_bias(geometric_slopes(setting.heads), _LENGTH, q.device, q.dtype)
+    factors = torch.ones(setting.heads, 1, device=q.device, requires_grad=setting.learns_bias)
+    table = linear.table * factors
+    multiplier = (0.5 + places[:, None] / _LENGTH).expand(q.shape[:3]) if setting.multiplied else None
+    biases: dict[str, Bias] = {
+        "slope": DistanceBias(table, linear.slopes, multiplier),
+        "table": DistanceBias(table, None, multiplier),
+        "decay": DecayBias(table.double().expand(2, -1, -1), multiplier),
+    }
+    q, k, v = (x.requires_grad_(setting.trains) for x in (q, k, v))
+    padding, documents = places % 7 == 3 if setting.padded else None, (places > 70).long() if setting.packed else None
+    call = Call(q, k, v, biases.get(setting.kind), _WINDOW, padding, documents=documents)
+    return call, [x for x in (q, k, v, factors) if x.requires_grad]
 
 
-def _compare_with_reference(run: Callable[[Call], Tensor], call: Call) -> None:
+def _compare_with_reference(run: Callable[[Call], Tensor], call: Call, leaves: list[Tensor]) -> None:
     def outcomes(out: Tensor) -> list[Tensor]:
         out = out if call.padding is None else out.masked_fill(call.padding[:, None, :, None], 0)
-        return [out, *torch.autograd.grad(out, call[:3], call.q.detach().flip(2))] if call.trains else [out]
+        return [out, *torch.autograd.grad(out, leaves, call.q.detach().flip(2), retain_graph=True)] if leaves else [out]
 
     for got, wanted in zip(outcomes(run(call)), outcomes(reference_attention(call)), strict=True):
         if not (got - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():

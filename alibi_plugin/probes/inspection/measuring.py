@@ -100,7 +100,8 @@ def _slopes(call: Call) -> Tensor:
     """(H,): a decay's mean fall from token to token, and NaN for any other bias."""
     if isinstance(call.bias, DecayBias):
         return -call.bias.levels[0].diff().mean(1).cpu()
-    return torch.tensor((call.bias and call.bias.slopes) or [torch.nan] * call.q.size(1), dtype=torch.float64)
+    slopes = None if call.bias is None else call.bias.slopes
+    return torch.as_tensor([torch.nan] * call.q.size(1) if slopes is None else slopes, dtype=torch.float64).cpu()
 
 
 def _visible(window: int | None, length: int) -> Tensor:
