@@ -7,6 +7,7 @@ import sys
 import time
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -30,12 +31,14 @@ def race(contenders: dict[str, Callable[[], object]], rounds: int, device: str =
 
 
 def peak_flops(device: str = "cpu", dtype: torch.dtype = torch.float32) -> float:
-    """The best rate of a square matrix product, over a few sizes."""
+    """The best rate of a square product, by BLAS or by oneDNN, which is twice as fast on some processors."""
     rates = []
     for size in (4096, 8192) if device == "cuda" else (512, 1024, 2048):
         a, b, out = torch.randn(3, size, size, device=device, dtype=dtype)
-        best = min(seconds(lambda: torch.mm(a, b, out=out), device) for _ in range(12))  # noqa: B023
-        rates.append(2 * size**3 / best)
+        products = [partial(torch.mm, a, b, out=out)]
+        if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+            products.append(partial(torch.nn.functional.linear, a.to_mkldnn(), b.to_mkldnn()))
+        rates += [2 * size**3 / seconds(product, device) for product in products for _ in range(20)]
     return max(rates)
 
 

@@ -17,6 +17,8 @@ import torch
 from common import WORDS, benchmark_model, machine, seconds
 
 from alibi_plugin.attention import alibi_attention
+from alibi_plugin.evaluation.ranks import Ranks
+from alibi_plugin.evaluation.scoring import batch_tokens_for, window_losses
 
 Work = Callable[[], torch.Tensor]  # it returns a number that both sides must agree on
 
@@ -45,13 +47,9 @@ def training_step() -> Work:
 
 
 def scoring(length: int) -> Work:
-    decoder, tokens = benchmark_model().decoder, torch.randint(4, WORDS, (max(1, 4096 // length), length + 1))
-
-    @torch.inference_mode()
-    def work() -> torch.Tensor:
-        return decoder.token_nll(decoder.features(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).mean()
-
-    return work
+    decoder, ids = benchmark_model().decoder, torch.randint(4, WORDS, (8192,)).numpy()
+    setting = (length, length, batch_tokens_for(decoder), Ranks(torch.device("cpu")), lambda tokens: None)
+    return lambda: torch.tensor(window_losses(decoder, ids, *setting).mean())
 
 
 def one_more_token(context: int) -> Work:
@@ -67,8 +65,8 @@ def one_more_token(context: int) -> Work:
 # With the rounds, and the tolerance, which is wide where the two drop different values.
 WORK = {
     "attention with dropout 0.1 at 512, forward and backward": (attention_with_dropout, 60, 0.02),
-    "training step at 512": (training_step, 7, 0.02),
-    "scoring at 512": (lambda: scoring(512), 9, 1e-5),
+    "training step at 512": (training_step, 5, 0.02),
+    "scoring at 512": (lambda: scoring(512), 5, 1e-5),
     "scoring at 8,192": (lambda: scoring(8192), 5, 1e-5),
     "one more token after 512": (lambda: one_more_token(512), 60, 1e-5),
 }
@@ -86,7 +84,7 @@ def serve() -> None:
 
 
 def answers(python: str) -> Iterator[list[float]]:
-    words = [python, __file__, "--serve"]
+    words = [python, "-Wignore", __file__, "--serve"]
     with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         while True:
             time.sleep(0.05)  # until the other side's threads stop spinning

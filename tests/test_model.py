@@ -133,7 +133,10 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
 
 
 @pytest.mark.parametrize("flags", OUTPUT_LAYERS.values(), ids=OUTPUT_LAYERS)
-def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, monkeypatch):
+@pytest.mark.parametrize("by_torch", [False, True])
+def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, by_torch, monkeypatch):
+    if by_torch:
+        monkeypatch.setattr(softmax.native, "takes", lambda *_: False)
     monkeypatch.setattr(softmax, "_CPU_TILE", (32, 7))  # so that tiles are ragged in both directions
     model, tokens = small_model(**flags).train(), random_tokens(3, 41)
     inputs, target = tokens[:, :-1], tokens[:, 1:].clone()

@@ -1,16 +1,20 @@
 """The C++ kernel, in each build that this processor can run."""
 
 import ctypes
+import math
 import os
 import shutil
 import subprocess
 import warnings
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import ROOT, run
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, random_qkv
 from problems import COVERING, Problem, problems
 from torch.testing import assert_close
@@ -18,7 +22,7 @@ from torch.testing import assert_close
 from alibi_plugin import UserError
 from alibi_plugin.attention import alibi_attention
 from alibi_plugin.attention.backends.fused import fused_attention
-from alibi_plugin.attention.backends.native import library
+from alibi_plugin.attention.backends.native import library, output_layer
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")
 BUILDS = {"sanitized": ctypes.CDLL(SANITIZED)} if SANITIZED else library.BUILDS
@@ -92,6 +96,42 @@ def test_any_strides_are_followed(build):
     q, k, v = random_qkv(2, 3, 140, 32)
     inputs = q[:, :, ::2, 3:19], k.mT.contiguous().mT[:, :, :70, :16], v[:1, :1, :70, ::2].expand(2, 3, -1, -1)
     assert_matches_formula(inputs, "native")
+
+
+def output_problem(tokens, words, width, size=1.0):
+    generator = torch.Generator().manual_seed(tokens)
+    x, weight = (torch.randn(count, width, generator=generator) for count in (tokens, words))
+    return size * x.T.contiguous().T, weight / width**0.5, torch.randint(words, (tokens,), generator=generator)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 300), st.integers(1, 1300), st.sampled_from([16, 48, 144, 272, 1040]), st.sampled_from([1, 50]))
+def test_the_output_layer_matches_float64(build, tokens, words, width, size):
+    x, weight, target = output_problem(tokens, words, width, size)
+    leaves = [each.double().requires_grad_() for each in (x, weight)]
+    nll = F.cross_entropy(logits := F.linear(*leaves), target, reduction="none")
+    with mock.patch.object(output_layer, "_LOGITS_AT_ONCE", 1):
+        got = output_layer.nll(x, weight, target), *output_layer.loss_and_gradients(x, weight, target)
+    wanted = nll, nll.sum(), *torch.autograd.grad(nll.sum(), leaves), logits[:3]
+    for ours, exact in zip((*got, output_layer.logits(x[:3], weight)), wanted, strict=True):
+        assert_close(ours.double(), exact, atol=2e-6 * size * max(1, exact.abs().max().item()), rtol=0)
+
+
+def test_the_output_layer_gives_the_same_bits_on_any_threads(build, threads):
+    problem = output_problem(200, 3000, 272)
+    results = [(threads(count), output_layer.loss_and_gradients(*problem))[1] for count in (1, 2, 5)]
+    assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
+
+
+def test_the_output_layer_hides_no_bad_value(build):
+    x, weight, target = output_problem(70, 700, 16)
+    x[3, 0], x[66, 5] = math.nan, math.inf
+    assert output_layer.nll(x, weight, target).isnan().nonzero().flatten().tolist() == [3, 66]
+    weight[650, 2] = math.nan
+    assert output_layer.nll(x, weight, target).isnan().all()
+    for wrong in (target + 700, target - 700, target[1:]):
+        with pytest.raises(IndexError, match="70 targets, from 0 to 699"):
+            output_layer.nll(x, weight, wrong)
 
 
 def test_without_a_build_it_warns_once_and_still_works(monkeypatch):

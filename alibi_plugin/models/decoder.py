@@ -14,7 +14,7 @@ from alibi_plugin.attention.dropout import Dropout
 from alibi_plugin.errors import MAX_LENGTH, UserError
 from alibi_plugin.network import DecodingState, Layer, NetworkConfig, SelfAttention, Transformer
 from alibi_plugin.network.adaptive import AdaptiveSoftmax
-from alibi_plugin.network.loss import log_softmax
+from alibi_plugin.network.loss import log_softmax, logits_of
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
 from alibi_plugin.options import PAD
 
@@ -79,7 +79,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
 
     def output_layer(self, features: Tensor) -> Tensor:
         """Logits. An adaptive softmax has none, and leaves its features to `get_normalized_probs`."""
-        return self.output_projection(features) if self.adaptive_softmax is None else features
+        return logits_of(features, self.output_projection) if self.adaptive_softmax is None else features
 
     def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:
         normalised = log_softmax(net_output[0]) if self.adaptive_softmax is None else self.log_probs(net_output[0])

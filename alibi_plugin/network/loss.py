@@ -1,15 +1,18 @@
 """Cross-entropy of a linear layer, computed in tiles of N tokens × a block of words.
 
 Allocating all the logits costs more than their memory: page faults halve the matrix product's speed.
-A tile that fits the cache is reduced while it is still there.
+A tile that fits the cache is reduced while it is still there. The C++ kernel does so in float32 on a CPU, and
+torch everywhere else.
 """
 
 import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
+
+from alibi_plugin.attention.backends.native import output_layer as native
 
 _LOG2_E = math.log2(math.e)  # exp2 is about twice as fast as exp on a CPU
 _CPU_TILE = (512, 1024)
@@ -30,9 +33,19 @@ def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
+def logits_of(x: Tensor, projection: nn.Linear) -> Tensor:
+    """`projection(x)`, sooner for a step of generation."""
+    few = x.shape[:-1].numel() <= native.FEW_TOKENS and not torch.is_grad_enabled() and type(projection) is nn.Linear
+    if few and native.takes(x, projection.weight):
+        return native.logits(x.reshape(-1, x.size(-1)), projection.weight).view(*x.shape[:-1], -1)
+    return projection(x)
+
+
 @torch.no_grad()
 def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """(N,) −log softmax(x·weightᵀ)[target] for (N, C) features and (V, C) weights, in at least float32."""
+    if native.takes(x, weight):
+        return native.nll(x, weight, target)
     tiles = _Tiles(x, weight, keep=False)
     return torch.cat([tiles.nll(*part) for part in zip(x.split(tiles.rows), target.split(tiles.rows), strict=True)])
 
@@ -77,6 +90,8 @@ class _SummedNll(torch.autograd.Function):
 def _loss_and_gradients(
     x: Tensor, weight: Tensor, target: Tensor, scale: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
+    if native.takes(x, weight):
+        return native.loss_and_gradients(x, weight, target)
     tiles = _Tiles(x, weight, keep=True)
     grad_x, grad_weight = (torch.zeros_like(each, dtype=tiles.dtype) for each in (x, weight))
     loss = grad_x.new_zeros(())

@@ -12,7 +12,7 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_embedding
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.layer import Context, Layer, Observer, SelfAttention, visible_keys
-from alibi_plugin.network.loss import Choice, linear_nll, log_softmax, summed_linear_nll
+from alibi_plugin.network.loss import Choice, linear_nll, log_softmax, logits_of, summed_linear_nll
 from alibi_plugin.network.packing import Packing
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.options import PAD
@@ -95,7 +95,7 @@ class Transformer(nn.Module):
         """(…, C) → (…, V), in at least float32."""
         if self.adaptive_softmax is not None:
             return self.adaptive_softmax.log_probs(features)
-        return log_softmax(self.output_projection(features))
+        return log_softmax(logits_of(features, self.output_projection))
 
     @torch.no_grad()
     def token_nll(self, features: Tensor, target: Tensor) -> Tensor:

@@ -12,14 +12,21 @@ struct Share {
 class Backward {
    public:
     explicit Backward(const Call& call, int key_blocks)
-        : call(call), tile(call), upstream_rows(BLOCK * call.width()), upstream_lanes(BLOCK * call.width()),
-          scratch(BLOCK * call.width()), grad_q(BLOCK * call.width()), grad_scores(BLOCK * BLOCK),
-          grad_k(int64_t(key_blocks) * BLOCK * call.width()), grad_v(int64_t(key_blocks) * BLOCK * call.width()) {}
+        : call(call),
+          tile(call),
+          upstream_rows(BLOCK * call.width()),
+          upstream_lanes(BLOCK * call.width()),
+          scratch(BLOCK * call.width()),
+          grad_q(BLOCK * call.width()),
+          grad_scores(BLOCK * BLOCK),
+          grad_k(int64_t(key_blocks) * BLOCK * call.width()),
+          grad_v(int64_t(key_blocks) * BLOCK * call.width()) {}
 
     void differentiate(const Head& head, const Share& task) {
         share = task, first_key = call.block_start(share.first_key_block);
         if (share.for_keys) grad_k.clear(), grad_v.clear();
-        for (int block = share.first_query_block; block < share.end_query_block; ++block) differentiate_block(head, block);
+        for (int block = share.first_query_block; block < share.end_query_block; ++block)
+            differentiate_block(head, block);
         if (!share.for_keys) return;
         int count = std::min<int>(call.keys, call.block_start(share.end_key_block)) - first_key;
         call.write_rows(grad_k, call.scale, call.grad_k, head, first_key, count);
@@ -51,7 +58,8 @@ class Backward {
         std::fill_n(log_sum, BLOCK, INFINITY), std::fill_n(mean_upstream, BLOCK, 0.f);
         for (int i = 0, width = call.width(); i < tile.count; ++i) {
             Floats products{};
-            for (int at = i * width; at < (i + 1) * width; at += LANES) products += load(out + at) * load(upstream_rows + at);
+            for (int at = i * width; at < (i + 1) * width; at += LANES)
+                products += load(out + at) * load(upstream_rows + at);
             mean_upstream[i] = total(products), log_sum[i] = call.log_sums.at(head, tile.query + i);
         }
     }
@@ -120,7 +128,8 @@ class Backward {
     void with_bias_gradients(const KeyBlock& keys, Use use) {
         for (int i = 0; i < tile.lanes; i += LANES) {
             Floats multiplier = load(tile.multiplier + i);
-            for (int j = 0, end = tile.computed(keys, i); j < end; ++j) use(j, i, multiplier * load(grad_scores + j * BLOCK + i));
+            for (int j = 0, end = tile.computed(keys, i); j < end; ++j)
+                use(j, i, multiplier * load(grad_scores + j * BLOCK + i));
         }
     }
 

@@ -6,8 +6,6 @@
 #include "simd.h"
 #include "threads.h"
 
-constexpr int BLOCK = 64;  // queries, and keys, in one tile of scores
-
 enum Kind : int64_t { NO_BIAS, SLOPE, DECAY, TABLE };
 enum Dtype : int64_t { FLOAT32, BFLOAT16, FLOAT16 };
 

@@ -7,6 +7,7 @@
 #include "tile.h"
 
 constexpr float EPSILON = 0x1p-24f;  // half for the keys that are never scored, and half for scored ones left out
+constexpr float ROUNDED_UP = 1.0001f;
 
 // For each block of a head's keys: the largest norm and the lowest level in it or before it.
 // A NaN or infinity in a key, value or level makes the norm NaN from there on, so that nothing is skipped.
@@ -39,7 +40,9 @@ class Extremes {
             int first = std::max(earliest, call.block_start(block));
             int count = std::min<int>(call.keys, call.block_start(block + 1)) - first;
             if (!call.key_norm) {
-                auto rows = [&](const View& x) { return call.rows(x, head.batch, head.key_head, first, count, scratch); };
+                auto rows = [&](const View& x) {
+                    return call.rows(x, head.batch, head.key_head, first, count, scratch);
+                };
                 float own = largest_norm(rows(call.k), count, call.width());
                 largest = std::max(largest, own);
                 spoilt += 0 * own + zero_if_finite(rows(call.v), count * call.width());
@@ -103,8 +106,9 @@ class Forward {
         std::fill_n(peak, BLOCK, -FLT_MAX), std::fill_n(sum, BLOCK, 0.f), std::fill_n(left_out, BLOCK, 0.f);
         for (int i = 0; may_skip && i < tile.lanes; i += LANES) {
             Floats squares{};
-            for (int d = 0; d < call.size; ++d) squares += load(tile.q_lanes + d * BLOCK + i) * load(tile.q_lanes + d * BLOCK + i);
-            for (int lane = 0; lane < LANES; ++lane) q_norm[i + lane] = std::sqrt(squares[lane]) * 1.0001f;  // for rounding
+            for (int d = 0; d < call.size; ++d)
+                squares += load(tile.q_lanes + d * BLOCK + i) * load(tile.q_lanes + d * BLOCK + i);
+            for (int lane = 0; lane < LANES; ++lane) q_norm[i + lane] = std::sqrt(squares[lane]) * ROUNDED_UP;
         }
     }
 
@@ -123,7 +127,8 @@ class Forward {
                 bias = tile.levels_above(extremes.level[keys.index], i);
             }
             Floats best = load(q_norm + i) * extremes.norm[keys.index] + multiplier * LOG2_E * bias;
-            Ints negligible = multiplier > 0 && best < load(peak + i) && terms * weight(best, i) <= EPSILON / 2 * load(sum + i);
+            Ints negligible =
+                multiplier > 0 && best < load(peak + i) && terms * weight(best, i) <= EPSILON / 2 * load(sum + i);
             if (!all(negligible | ~load<Ints>(tile.real + i))) return false;
         }
         return true;
@@ -132,7 +137,8 @@ class Forward {
     void find_tops(const KeyBlock& keys) {
         for (int i = 0; i < tile.lanes; i += LANES) {
             Floats best = splat(-INFINITY);
-            for (int j = 0, end = tile.computed(keys, i); j < end; ++j) best = larger(load(tile.scores + j * BLOCK + i), best);
+            for (int j = 0, end = tile.computed(keys, i); j < end; ++j)
+                best = larger(load(tile.scores + j * BLOCK + i), best);
             store(top + i, best);
         }
     }
@@ -162,7 +168,8 @@ class Forward {
             }
             store(sum + i, load(sum + i) + added);
             if (call.dropout)
-                for (int j = 0; j < end; ++j) store(column + j * BLOCK, tile.kept(j, i) ? load(column + j * BLOCK) : Floats{});
+                for (int j = 0; j < end; ++j)
+                    store(column + j * BLOCK, tile.kept(j, i) ? load(column + j * BLOCK) : Floats{});
         }
         tile.add_to_lanes(keys, tile.v_rows(keys), tile.scores, out);
     }
@@ -171,7 +178,8 @@ class Forward {
         Floats before = load(peak + i), after = larger(load(top + i), before);
         if (all(after == before)) return before;
         Floats shrink = power_of_two(before - after);
-        store(peak + i, after), store(sum + i, load(sum + i) * shrink), store(left_out + i, load(left_out + i) * shrink);
+        store(peak + i, after);
+        store(sum + i, load(sum + i) * shrink), store(left_out + i, load(left_out + i) * shrink);
         scale_out(i, shrink);
         return after;
     }
@@ -201,7 +209,8 @@ inline bool attend_forward(const Call& call) {
             Head head = call.head(task % heads);
             extremes[head.index].find_once(call, head);
             int64_t end = blocks - task / heads * run;  // later queries have more keys, so they come first
-            for (int block = std::max<int64_t>(0, end - run); block < end; ++block) pass.attend(head, block, extremes[head.index]);
+            for (int block = std::max<int64_t>(0, end - run); block < end; ++block)
+                pass.attend(head, block, extremes[head.index]);
         };
     });
 }

@@ -20,6 +20,7 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));  // comparisons give these: −1 for true
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 
+constexpr int BLOCK = 64;  // the side of a tile of scores or logits
 constexpr float LOG2_E = 1.4426950408889634f;
 
 template <class Vector = Floats>

@@ -32,8 +32,12 @@ class Tile {
     const float* k_rows;
 
     explicit Tile(const Call& call)
-        : call(call), q_rows(BLOCK * call.width()), q_lanes(BLOCK * call.width()), scores(BLOCK * BLOCK),
-          k_scratch(BLOCK * call.width()), v_scratch(BLOCK * call.width()) {}
+        : call(call),
+          q_rows(BLOCK * call.width()),
+          q_lanes(BLOCK * call.width()),
+          scores(BLOCK * BLOCK),
+          k_scratch(BLOCK * call.width()),
+          v_scratch(BLOCK * call.width()) {}
 
     void take_queries(const Head& of, int block) {
         head = of, query = block * BLOCK, position = call.past() + query;
@@ -160,7 +164,8 @@ class Tile {
         real[lane] = lane == i && !is_padding(position + i) ? -1 : 0;
         start[lane] = call.first_visible(head, query + i);
         multiplier[lane] = call.multiplier ? call.multiplier.at(head, query + i) : 1;
-        if (call.kind == DECAY) std::tie(level_high[lane], level_low[lane]) = in_two(level(position + i) - level(position));
+        if (call.kind == DECAY)
+            std::tie(level_high[lane], level_low[lane]) = in_two(level(position + i) - level(position));
         if (call.dropout) query_noise[lane] = scrambled(scrambled(seed(0) + head.index) + position + i);
     }
 
@@ -182,8 +187,8 @@ class Tile {
 
     void hide(const KeyBlock& keys) {
         for (int i = 0; i < lanes; i += LANES) {
-            Ints first = load<Ints>(start + i) - keys.first, last = __builtin_convertvector(distances(position, i), Ints);
-            last += position - keys.first;
+            Ints first = load<Ints>(start + i) - keys.first;
+            Ints last = __builtin_convertvector(distances(position, i), Ints) + (position - keys.first);
             float* column = scores + i;
             for (int j = 0, end = computed(keys, i); j < end; ++j)
                 store(column + j * BLOCK, first > j || last < j ? splat(-INFINITY) : load(column + j * BLOCK));
@@ -201,7 +206,8 @@ class Tile {
     template <class Use>
     void with_decay(const KeyBlock& keys, Use use) const {
         float high[BLOCK], low[BLOCK];
-        for (int j = 0; j < keys.count; ++j) std::tie(high[j], low[j]) = in_two(level(position) - level(keys.first + j));
+        for (int j = 0; j < keys.count; ++j)
+            std::tie(high[j], low[j]) = in_two(level(position) - level(keys.first + j));
         for (int i = 0; i < lanes; i += LANES) {
             Floats own_high = load(level_high + i), own_low = load(level_low + i);
             use(i, [&](int j) { return (own_high + high[j]) + (own_low + low[j]); });
