@@ -224,12 +224,13 @@ def test_a_bias_of_the_wrong_shape_is_refused(bias):
         attend(*random_qkv(1, 2, 5, 4), bias)
 
 
-def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch):
+@pytest.mark.parametrize(("queries", "tried"), [(20, 709), (9, 16)])
+def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch, queries, tried):
     monkeypatch.setattr(backends, "_registry", dict(backends._registry))
-    lengths, inputs = [], random_qkv(1, 2, 9, 4)
+    lengths, inputs = [], random_qkv(1, 2, queries, 4)
     run = lambda call: lengths.append(call.q.size(2)) or reference_attention(call)  # noqa: E731
     register_backend("mine", Backend(run, pays=lambda call: True))
     assert_close(alibi_attention(*inputs), alibi_attention(*inputs, backend="mine"))
-    assert lengths == [709, 9, 9]
+    assert lengths == [tried, queries, queries]
     with pytest.raises(UserError, match="already exists"):
         register_backend("sdpa", Backend(run))

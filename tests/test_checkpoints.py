@@ -112,7 +112,7 @@ def test_stock_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arc
 
 def test_a_flag_that_stock_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, trained, tmp_path):
     plain = trained("--decoder-learned-pos", arch="transformer_lm_gpt")
-    flagged = altered(plain, tmp_path / "flagged.pt", lambda state: setattr(state["cfg"]["model"], "scale_fc", True))
+    flagged = altered(plain, tmp_path / "flagged.pt", lambda state: state["cfg"]["model"].update(scale_fc=True))
     first, second = evaluate(tmp_path, corpus, "--path", plain, flagged, "--lengths 16")
     assert first["nll"] == second["nll"]
 

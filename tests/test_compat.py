@@ -237,7 +237,7 @@ def test_a_warm_start_with_another_window_keeps_the_position_weights(corpus, tra
 @pytest.mark.parametrize("name", ["checkpoint_best.pt", "checkpoint_last.pt"], ids=["first name", "copy"])
 def test_a_full_disk_leaves_every_checkpoint_whole(corpus, tmp_path, name):
     before = fairseq_train(corpus, tmp_path, "--max-update 1").read_bytes()
-    (tmp_path / f"{name}.tmp").symlink_to("/dev/full")
+    (tmp_path / f"{name}.alibi.tmp").symlink_to("/dev/full")
     with pytest.raises(UserError, match=f"could not write .*{name} .*No space left"):
         fairseq_train(corpus, tmp_path, "--max-update 30")
     assert (tmp_path / "checkpoint_last.pt").read_bytes() == before

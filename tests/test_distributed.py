@@ -142,7 +142,7 @@ def test_kills_during_saves_lose_no_checkpoint(corpus, tmp_path):
     ]
     for kill in range(KILLS):
         stale = {path: path.stat().st_mtime_ns for path in folder.glob("*.tmp")}
-        pattern = "checkpoint_last.pt.tmp" if kill % 2 else "checkpoint_[0-9]*.tmp"
+        pattern = "checkpoint_last.pt.alibi.tmp" if kill % 2 else "checkpoint_[0-9]*.tmp"
 
         def saving(stale=stale, pattern=pattern):
             with suppress(FileNotFoundError):

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import socket
 import threading
 from dataclasses import replace
@@ -9,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from helpers import alibi_lm, as_parquet, assert_same_files, chain_text, refusal, text_of, wordpiece_vocabulary
+from helpers import alibi_lm, as_parquet, assert_same_files, chain_text, refusal, run, text_of, wordpiece_vocabulary
 from huggingface_hub import constants
 
 from alibi_plugin.data import hub
@@ -96,6 +97,12 @@ def test_wikitext_by_name_equals_the_original_files(wikitext, tmp_path):
     alibi_lm("prepare", tmp_path / "local", "--destdir", tmp_path / "read")
     assert_same_files(tmp_path / "fetched", tmp_path / "read")
     assert read_manifest(tmp_path / "fetched")["splits"] == read_manifest(tmp_path / "read")["splits"]
+
+
+def test_a_new_process_downloads_with_its_output_in_a_pipe(wikitext, tmp_path):
+    hub_settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+    run("alibi-lm", "prepare wikitext-2 --workers 1 --destdir", tmp_path / "out", env=os.environ | hub_settings)
+    assert read_manifest(tmp_path / "out")["splits"]["test"]["lines"] == hub.CORPORA["wikitext-2"].rows["test"]
 
 
 def test_a_busy_server_is_asked_again(wikitext, tmp_path, monkeypatch):

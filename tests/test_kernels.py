@@ -225,6 +225,29 @@ def test_second_and_forward_mode_derivatives_are_refused(kernel):
             second()
 
 
+def test_a_compiled_or_exported_program_refuses_forward_mode_too():
+    class Attention(torch.nn.Module):
+        def forward(self, x):
+            return alibi_attention(x, x, x)
+
+    x = random_qkv(1, 2, 20, 4)[0].detach()
+    exported = torch.export.export(Attention(), (x,)).module()
+    compiled = torch.compile(lambda x: torch.func.jvp(Attention(), (x,), (x,)), backend="aot_eager", fullgraph=True)
+    for derivative in (lambda: torch.func.jvp(exported, (x,), (x,)), lambda: compiled(x)):
+        with pytest.raises(Exception, match="no forward-mode derivative"):  # the compiler wraps it in its own
+            derivative()
+
+
+def test_a_changed_table_is_used_in_spite_of_its_slopes_and_a_shared_key_norm_serves_all_rows():
+    q, k, v = (x.detach() for x in random_qkv(3, 2, 1100, 4, queries=3))
+    straight, changed = (sloped((q, k, v), [0.5, 0.1]).bias for _ in range(2))
+    changed.table[:, 0] -= 2
+    for bias in (straight, changed):
+        out = attend(q, k, v, bias, key_norm=lambda: k.norm(dim=-1).amax((0, 2))[None])
+        assert_close(out, attend(q, k, v, bias, backend="reference"))
+    assert [bias.without_false_slopes().slopes for bias in (straight, changed)] == [(0.5, 0.1), None]
+
+
 def test_the_reference_has_second_derivatives():
     inputs = [x.detach().double().requires_grad_() for x in random_qkv(1, 2, 4, 2)]
     assert torch.autograd.gradgradcheck(lambda *x: alibi_attention(*x, backend="reference"), inputs)

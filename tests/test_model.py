@@ -16,6 +16,7 @@ from helpers import (
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
+from alibi_plugin.attention.backends.native import launch
 from alibi_plugin.models import AlibiConfig
 from alibi_plugin.network import DecodingState, NetworkConfig
 from alibi_plugin.network import loss as softmax
@@ -119,11 +120,15 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
     tokens, state = random_tokens(1, 4100), DecodingState(2, 1)
     decoder.features(tokens[:, :4000], state)
     decoder.features(tokens[:, 4000:4001], state)
-    buffer, keys_read, attention = state.caches[0]._keys._buffer, [], F.scaled_dot_product_attention
+    buffer, keys_read, forward = state.caches[0]._keys._buffer, [], launch.forward
+
+    def counting(inputs, results):
+        forward(inputs, results)
+        assert inputs.key_norm is not None  # or the kernel would measure every key
+        keys_read.append(inputs.k.size(2) - results.firsts.min())
+
     with monkeypatch.context() as patch:
-        patch.setattr(
-            F, "scaled_dot_product_attention", lambda q, k, *more: keys_read.append(k.size(2)) or attention(q, k, *more)
-        )
+        patch.setattr(launch, "forward", counting)
         for token in tokens[0, 4001:]:
             state.reorder(torch.tensor([0]))
             last = decoder.features(token.view(1, 1), state)
@@ -247,7 +252,7 @@ def test_repeating_an_architectures_default_switch_keeps_it_on():
         ("--adaptive-softmax-cutoff print(1)", "must be whole numbers"),
         ("--adaptive-input", "needs --adaptive-input-cutoff"),
         ("--tie-adaptive-weights", "needs --adaptive-input"),
-        ("--share-decoder-input-output-embed --adaptive-softmax-cutoff 20", "can't tie adaptive"),
+        ("--share-decoder-input-output-embed --adaptive-softmax-cutoff 20", "can't tie an adaptive"),
         ("--character-embeddings", "--character-embeddings is not supported"),
         ("--scale-fc", "--scale-fc is not supported"),
         ("--base-layers 1", "--base-layers is not supported"),

@@ -30,6 +30,7 @@ from alibi_plugin.attention import DecayBias, DistanceBias
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.scoring import stream_losses, window_losses
 from alibi_plugin.network import Decoding, DecodingState, generate
+from alibi_plugin.network import Transformer as Network
 from alibi_plugin.positions import POSITIONS, LayerPosition, Position
 from alibi_plugin.probes.bayes.learners import Size, Transformer
 from alibi_plugin.probes.bayes.tunnels import Bijection
@@ -110,6 +111,22 @@ def test_the_loss_and_gradients_follow_the_formulas(flags, checkpointed):
         for loss, each in zip(losses, (network, exact), strict=True)
     )
     assert_close(got, wanted, atol=2e-5, rtol=1e-4, check_dtype=False)
+
+
+def test_the_second_derivative_of_the_loss_is_right():
+    network = small_model(attention_backend="reference", share_decoder_input_output_embed=True).decoder.double()
+    tokens, weight = random_tokens(2, 9), network.embed_tokens.weight
+    losses = network.loss(tokens, tokens), F.nll_loss(Network.forward(network, tokens).mT, tokens, reduction="sum")
+    grads = (torch.autograd.grad(loss, weight, create_graph=True)[0] for loss in losses)
+    assert_close(*(torch.autograd.grad(grad.square().sum(), weight) for grad in grads))
+
+
+@torch.inference_mode()
+def test_a_hook_on_the_output_layer_applies_to_any_number_of_tokens():
+    model, tokens = small_model(), random_tokens(1, 9)
+    for _ in range(2):
+        assert_close(model(tokens[:, :2])[0], model(tokens)[0][:, :2], atol=1e-5, rtol=0)
+        model.decoder.output_projection.register_forward_hook(lambda module, inputs, logits: logits / 2)
 
 
 @each_model

@@ -22,6 +22,7 @@ import alibi_plugin
 from alibi_plugin import UserError
 from alibi_plugin.evaluation.scoring import stream_losses
 from alibi_plugin.network import Decoding, DecodingState, generate
+from alibi_plugin.probes.inspection.measuring import inspect_model
 
 PAD, EOS = 1, 2
 MODELS = {method: {"position": method} for method in METHODS} | {
@@ -81,6 +82,13 @@ def test_a_stream_equals_one_pass_with_that_window(length, batch_tokens, ranks):
     assert losses == pytest.approx(naive_losses(windowed, ids, 130, 130).numpy(), abs=1e-4)
 
 
+def test_a_sink_score_counts_only_the_queries_of_the_first_document():
+    network = small_model(document_mask=True, alibi_slopes="-50,-50,-50,-50").decoder
+    inspection = inspect_model(network, ["word"] * 60, torch.cat(documents(16, 16, 33)).numpy(), 64, 1)
+    assert [head["sink"] for head in inspection["heads"]] == [1] * 8
+    assert inspection["uniform_sink"] == 4 / 16
+
+
 @pytest.fixture(scope="module")
 def masked(tmp_path_factory):
     """A folder with texts, their marked corpus and a run."""
@@ -116,6 +124,9 @@ def test_an_unmarked_corpus_is_refused(masked, corpus, tmp_path, capsys):
     (tmp_path / "data/dict.txt").write_bytes((masked / "data/dict.txt").read_bytes())
     checkpoint = masked / "run/checkpoint_last.pt"
     assert "--mark-documents" in refusal(capsys, "eval", tmp_path / "data", "--path", checkpoint, "--lengths 16")
+    assert "--mark-documents" in refusal(
+        capsys, "inspect", tmp_path / "data", "--path", checkpoint, "--out", tmp_path / "a"
+    )
     with pytest.raises(UserError, match="prepare it with --mark-documents"):
         fairseq_eval_lm(tmp_path / "data", checkpoint)
 

@@ -15,7 +15,7 @@ RECORDED = json.loads((FORMAT_1 / "interface.json").read_text())
 EXPECTED = torch.load(FORMAT_1 / "runs/log-probs.pt")
 # Inner helpers that were never offered, and were deleted rather than moved.
 DELETED = {
-    "attention.trial": "Setting flex_is_trusted distrust_flex",
+    "attention.trial": "flex_is_trusted distrust_flex",
     "data.choosing": "choose_tokenizer trained inherits_tokenizer",
     "data.decoding": "decoded",
     "data.spool": "spool",

@@ -113,10 +113,20 @@ def test_a_loop_of_links_gets_one_line(tmp_path, monkeypatch, capsys, command):
     assert "loop of links" in refusal(capsys, command)
 
 
+def test_an_output_spares_the_users_files_beside_it(corpus, trained, tmp_path, capsys):
+    for name in ("scores.json.tmp", "other.pt"):
+        (tmp_path / name).write_text("mine")
+    evaluate(tmp_path, corpus, "--path", trained(), "--lengths 16")
+    assert "overwrite a checkpoint" in refusal(
+        capsys, "eval", corpus, "--path", trained(), "--json", tmp_path / "other.pt"
+    )
+    assert [(tmp_path / name).read_text() for name in ("scores.json.tmp", "other.pt")] == ["mine"] * 2
+
+
 def test_convert_gives_the_same_model_and_names_a_full_disk(corpus, trained, tmp_path, capsys):
     stock, new = trained(STOCK_WIDTHS, arch="transformer_lm"), tmp_path / "new.pt"
     if Path("/dev/full").exists():
-        (tmp_path / "new.pt.tmp").symlink_to("/dev/full")
+        (tmp_path / "new.pt.alibi.tmp").symlink_to("/dev/full")
         assert "could not write" in refusal(capsys, "convert --path", stock, "--out", new)
     alibi_lm("convert --path", stock, "--out", new)
     assert_same_weights(stock, new)

@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from oracles import naive_losses
 from pyarrow import parquet
 
 import alibi_plugin
+from alibi_plugin import UserError
 from alibi_plugin.data.corpus import read_manifest, read_split
 from alibi_plugin.data.sources import splits_named
 
@@ -82,6 +84,7 @@ def test_split_names_as_people_write_them(prefix, suffix, ending, case, data):
         ("train_to_busan.txt test_of_courage.txt trains.txt contest.txt valley.txt", [None] * 5),
         ("books_train.txt books_test.txt night_train.txt", ["train", "test", None]),
         ("train/acid_test.txt val/night_train.txt", ["train", "valid"]),
+        ("trainset.txt valset.txt testdata.txt", ["train", "valid", "test"]),
         ("corpus.train corpus.dev myTrain.txt myTest.txt", ["train", "valid", "train", "test"]),
     ],
 )
@@ -97,11 +100,21 @@ def test_each_file_is_said_and_recorded_to_go_to_its_split(tmp_path, caplog):
     assert f"valid comes from {tmp_path}/in/val.txt" in caplog.text
 
 
-@pytest.mark.parametrize("other", ["notes.txt valid.txt", "wiki_val.txt"])
+@pytest.mark.parametrize(
+    "other", ["notes.txt valid.txt", "wiki_val.txt", "eval.txt", "Held-out.txt", "newstest2014.txt", "my_val/x.txt"]
+)
 def test_a_file_of_unclear_split_is_refused(tmp_path, capsys, other):
     for name in ("train.txt", *other.split()):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(name)
     assert f"{other.split()[0]} lies among" in refusal(capsys, "prepare", tmp_path, "--destdir", tmp_path / "out")
+
+
+def test_names_that_only_hint_at_splits_get_a_warning_and_more_train_is_train(tmp_path, caplog):
+    prepared(tmp_path / "hinted", {"eng.train": chain_text(50), "eng.testa": chain_text(50, 1)})
+    assert "eng.testa is used as training text" in caplog.text
+    manifest = prepared(tmp_path, {name: name for name in ("train_eng.txt", "train_deu.txt", "dev_eng.txt")})
+    assert [len(manifest["files"][split]) for split in ("train", "valid")] == [2, 1]
 
 
 @pytest.mark.parametrize("form", ["file", "row"])
@@ -204,6 +217,16 @@ def marked(tmp_path_factory):
         folder / "out", folder / "run", "--sample-break-mode complete_doc --tokens-per-sample 99"
     )
     return folder, checkpoint, documents[:6]
+
+
+def test_long_lines_are_refused_before_training_and_their_skipped_share_is_said(marked, tmp_path, caplog):
+    data, flags = marked[0] / "out", "--sample-break-mode complete_doc --max-tokens 20"
+    with pytest.raises(UserError, match="longer than a whole batch"):
+        fairseq_train(data, tmp_path, flags)
+    assert "begin training" not in caplog.text
+    fairseq_train(data, tmp_path, flags, "--max-tokens-valid 99")
+    assert re.search(r"\d\d\.\d% of the tokens are skipped", caplog.text)
+    assert "begin training" in caplog.text
 
 
 def test_complete_doc_scores_each_document_on_its_own(marked):

@@ -39,7 +39,8 @@ def zipped(members):
 def tarred(members):
     with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
         for name, content in members.items():
-            (entry := tarfile.TarInfo(name)).size = len(content)
+            (entry := tarfile.TarInfo(name)).size = len(content or b"")
+            entry.type = tarfile.SYMTYPE if content is None else tarfile.REGTYPE
             archive.addfile(entry, io.BytesIO(content))
     return buffer.getvalue()
 
@@ -75,6 +76,10 @@ SAME_TEXT = {
     "nested.tgz": gzip.compress(tarred({"a.xz": lzma.compress(tarred({"b.zip": zipped({"c.txt": TEXT})}))})),
     "array.json": json.dumps([{"text": "".join(LINES[:2])}, {"text": LINES[2]}], indent=2).encode("utf-16"),
     "strings.json": json.dumps([TEXT]).encode(),
+    "strings.txt": json.dumps(LINES).encode(),
+    "notepad.csv.txt": "".join(
+        ["id,text\n  \n", *(f'1,"{line.replace(chr(34), chr(34) * 2)}"\n' for line in LINES)]
+    ).encode(),
     "object.json": json.dumps({"text": TEXT}, indent=2).encode(),
     "joined.jsonl": b"".join((json.dumps({"text": x}) + "\r\n").encode("utf-8-sig") for x in LINES),
     "a.csv": f'id,text\n1,"{TEXT}"\n'.encode(),
@@ -152,6 +157,10 @@ REFUSED = {
     "page.txt.gz": (b"<!DOCTYPE html><p>Sign in", "is a web page"),
     "pointer.parquet": (POINTER, "Git LFS pointer"),
     "pointer.txt": (POINTER, "Git LFS pointer"),
+    "marked pointer.txt": (codecs.BOM_UTF8 + POINTER, "Git LFS pointer"),
+    "link.tar": (tarred({"a": b"one", "valid.txt": None}), "holds the link valid.txt"),
+    "cells.jsonl": (b'["1", "one"]\n["2", "two"]\n', "row 1 has no text"),
+    "unquoted.tsv": (b'id\ttext\n1\t"Hello,\n2\tand\n3\tgoodbye."\n', "opens in one row and closes in another"),
     "prose.parquet": (TEXT.encode(), "not readable Parquet"),
     "other.csv": (b"id,body\n1,hello\n", r"no column 'text'; pass --text-column, from \['id', 'body'\]"),
     "unquoted.csv": (b"id,text\n1,fine\n2,hello, you\n", "line 3, is not valid CSV"),
@@ -173,6 +182,11 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, name):
     content, message = REFUSED[name]
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path, name, content, pretokenized=True)
+
+
+def test_lines_above_a_header_are_left_out_with_a_warning(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", b"My export\nid,text\n1,one\n") == "one\n"
+    assert "line 2 is taken for the header" in caplog.text
 
 
 def test_more_archives_than_may_be_open_at_once_and_a_broken_link_that_is_left_out(tmp_path):

@@ -130,6 +130,7 @@ def test_bits_per_byte_is_withheld_for_unknown_words(texts, tmp_path, caplog):
         for x in (texts / "test.txt", tmp_path / "new")
     )
     assert known["bits_per_byte"] > 1
+    assert "the tokenizer drops some text" in known["note"]
     assert unknown["bits_per_byte"] is unknown["word_perplexity"] is None
     assert "unknown tokens would flatter" in caplog.text
 

@@ -49,6 +49,21 @@ def test_auto_checks_it_first_even_while_compiling(monkeypatch):
     assert lengths == [trial._LENGTH, 50, 50]
 
 
+@needs_interpreter
+def test_the_check_covers_dropout_and_decoding_and_leaves_the_random_numbers_alone(monkeypatch):
+    monkeypatch.setattr(trial, "_verdicts", {})
+    call, _ = Problem(key_heads=1, queries=1, multipliers=(1, 2), padded=0.1).build()
+    before, checked = torch.get_rng_state(), []
+
+    def triton(call):
+        checked.append((call.q.size(2), call.window, call.dropout > 0))
+        return fused.fused_attention(call, "triton").out
+
+    assert trial.is_trusted(triton, *trial.Setting.of("triton", call._replace(dropout=0.1)))
+    assert checked == [(16, None, True)]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
 @needs_triton
 def test_auto_takes_it_for_cuda_tensors(monkeypatch):
     monkeypatch.setattr(backends, "is_trusted", lambda run, name, *_: asked.append(name) or True)

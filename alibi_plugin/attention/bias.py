@@ -6,7 +6,7 @@ slope × (i − j), but in half precision it rounds the nearest keys, which matt
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,15 @@ class DistanceBias:
     @property
     def requires_grad(self) -> bool:
         return self.table.requires_grad or (self.multiplier is not None and self.multiplier.requires_grad)
+
+    def without_false_slopes(self) -> "DistanceBias":
+        """The kernels compute a bias with slopes from those alone, so a table that was changed must lose them."""
+        if self.slopes is None or self.table.size(1) < 2 or not is_free_to_read(self.table):
+            return self
+        table = self.table.detach()
+        straight = table[:, 1:2] * torch.arange(table.size(1), dtype=table.dtype)
+        is_straight = (straight.sub_(table).abs_().amax(1) <= 1e-6 * table[:, -1].abs()).all()
+        return self if is_straight else replace(self, slopes=None)
 
     def between(self, queries: slice, keys: slice) -> Tensor:
         """(1, H, queries, keys). Both slices count among the keys."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.attention.backends import backend_names, run_backend
-from alibi_plugin.attention.bias import Bias, DecayBias, Slopes, geometric_slopes, linear_bias
+from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, Slopes, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.tracing import is_free_to_read
 from alibi_plugin.errors import UserError
@@ -67,6 +67,7 @@ def attend(
 ) -> Tensor:
     """Causal attention with either kind of bias, or none. `Call` describes the arguments."""
     _check_shapes(q, k, v, padding)
+    bias = bias.without_false_slopes() if isinstance(bias, DistanceBias) and bias.table.dim() == 2 else bias
     return _checked_attention(Call(q, k, v, bias, window, padding, dropout, key_norm, 0, scale, documents), backend)
 
 

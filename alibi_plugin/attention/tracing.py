@@ -9,8 +9,15 @@ from torch import Tensor
 Function = TypeVar("Function", bound=Callable[..., object])
 
 
+def tracks_tangents() -> bool:
+    """Whether a forward-mode derivative is being taken."""
+    return torch.autograd.forward_ad._current_level >= 0 and torch._C._is_fwd_grad_enabled()
+
+
 def has_values(x: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        return False
+    if torch.jit.is_tracing() or tracks_tangents():
         return False
     return type(x) in (Tensor, torch.nn.Parameter) and not x.is_meta
 

@@ -127,6 +127,8 @@ def check_files(
     beside = [path.parent / name for path in checkpoints for name in FILE_NAMES]
     check_outputs(outputs, [*checkpoints, *beside, *inputs])
     for option, path in outputs:
+        if path is not None and option != "--out" and path.suffix == ".pt" and path.exists():
+            raise UserError(f"{option} {path} would overwrite a checkpoint; choose a new name")
         if path is not None and option.endswith("plot"):
             from alibi_plugin.output.charts import check_plot_path
 

@@ -21,7 +21,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from alibi_plugin.evaluation.sweep import provenance
+    from alibi_plugin.evaluation.sweep import check_text, provenance
     from alibi_plugin.probes.inspection.measuring import inspect_model
     from alibi_plugin.probes.inspection.page import FILES, PAGE, write_report
 
@@ -29,6 +29,7 @@ def run(args: Namespace) -> None:
     arguments.check_files([("--out", args.out / name) for name in FILES], [args.path], source.paths())
     model = arguments.language_model(args)
     network, text = model.network, source.tokens(model.checkpoint.vocabulary)
+    check_text(model.checkpoint, text)
     most = min(MAX_INSPECTED, network.embed_positions.max_length or MAX_INSPECTED, len(text.ids) - 1)
     length = args.length or min(most, _DEFAULT_MULTIPLE * network.config.tokens_per_sample)
     inspection = inspect_model(network, model.codec.symbols, text.ids, length, args.windows)

@@ -1,5 +1,6 @@
 """Loading binarized data."""
 
+import logging
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,10 @@ from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
 from alibi_plugin.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "raise --max-tokens and any --max-tokens-valid, or cut long lines with --sample-break-mode none"
 
 # NumPy 2 has no `compat`, which fairseq-interactive, the hub and `--sample-break-mode eos` all reach.
 substitute(token_block_dataset, "np", Overlay(np, compat=SimpleNamespace(long=int)), expects="np.compat.long")
@@ -111,6 +116,9 @@ def _name_the_length_limit(
             f"samples have up to {dataset.sizes.max()} tokens, and only {max_positions} fit; raise --max-tokens and "
             "--max-target-positions, or lower --tokens-per-sample and add --shorten-method truncate"
         )
+    else:
+        share = dataset.sizes[too_long].sum() / dataset.sizes.sum()
+        logger.warning("%.1f%% of the tokens are skipped, in samples over %s; %s", 100 * share, max_positions, _REMEDY)
     return original(self, indices, dataset, max_positions, ignore_invalid_inputs)
 
 
@@ -121,9 +129,7 @@ def _name_the_batch_limit(original: Function, *args: Any, **kwargs: Any) -> Any:
     except AssertionError as error:
         if "max_tokens" not in str(error):
             raise
-        raise UserError(
-            "a sample is longer than a whole batch; raise --max-tokens, and any --max-tokens-valid"
-        ) from None
+        raise UserError(f"a sample is longer than a whole batch; {_REMEDY}") from None
 
 
 @mend(data_utils, "raise_if_valid_subsets_unintentionally_ignored", expects="raise ValueError(msg)")

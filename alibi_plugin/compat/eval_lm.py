@@ -63,7 +63,9 @@ def _check_is_whole_split(data: str, split: str) -> None:
     first, *others = map(Path, data.split(":"))
     for ours, theirs in ((first / name, other / name) for other in others for name in (f"{split}.bin", split)):
         if theirs.is_file() and not (ours.is_file() and (ours.samefile(theirs) or filecmp.cmp(ours, theirs, False))):
-            raise UserError(f"only {first}'s part of {split!r} would be scored; score each shard by itself")
+            raise UserError(
+                f"only {first}'s part of {split!r} would be scored; score each shard by itself, or use alibi-lm eval"
+            )
 
 
 def _check_covers_split(samples: Any, pad: int, by_document: bool) -> None:

@@ -64,6 +64,16 @@ def _check_setup(original: Function, self: Any, *args: Any, **kwargs: Any) -> No
         raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 
 
+@mend(Trainer, "get_train_iterator", expects="self.task.get_batch_iterator(")
+def _batch_validation_first(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """A sample that is too long would otherwise end the run after its first epoch, and before its first save."""
+    iterator = original(self, *args, **kwargs)
+    if not (self.cfg.dataset.disable_validation or self.get_num_updates()):
+        for subset in self.task.datasets.keys() & self.cfg.dataset.valid_subset.split(","):
+            self.get_valid_iterator(subset, disable_iterator_cache=True)
+    return iterator
+
+
 @mend(Trainer, "train_step", expects="attempting to recover from OOM")
 def _stop_instead_of_skipping(original: Function, self: Any, samples: Any, raise_oom: bool = True) -> Any:
     """fairseq drops each batch that runs out of memory, which quietly changes the training data."""

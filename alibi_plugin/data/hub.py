@@ -86,9 +86,9 @@ def _fetched(function: str, repository: str, remedy: str, **options: Any) -> Pat
     hub: Any = import_module("huggingface_hub")
 
     if not sys.stderr.isatty():
-        hub.utils.disable_progress_bars()
+        import_module("huggingface_hub.utils").disable_progress_bars()
     try:  # any answer will do: without a network, the download would keep trying for half a minute
-        hub.get_session().head(hub.constants.ENDPOINT, timeout=10)
+        hub.get_session().head(import_module("huggingface_hub.constants").ENDPOINT, timeout=10)
     except Exception:
         options["local_files_only"] = True
     try:

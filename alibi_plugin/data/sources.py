@@ -1,6 +1,7 @@
 """What SOURCE, --valid and --test name: the files of each split."""
 
 import logging
+import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -21,7 +22,13 @@ _SPELLINGS = {
     "valid": "valid|validation|val|dev|devel|development",
     "test": "test|testing|tst",
 }
-_SPLIT_WORDS = {word: split for split, words in _SPELLINGS.items() for word in words.split("|")}
+_SPLIT_WORDS = {
+    word + ending: split
+    for split, words in _SPELLINGS.items()
+    for word in words.split("|")
+    for ending in ("", "set", "data")
+}
+_HELD_OUT_HINT = re.compile(r"(?<![a-z])(e?val|dev|held|hold)|test", re.IGNORECASE)  # a doubt, beside a train split
 # What tells nothing of the corpus: a shard's number or hash, a language, or a word such as "set".
 _IDLE_WORD = re.compile(r"[a-z]{2}|\d+|(?=.*\d)[0-9a-f]{8,}|shard|part|chunk|split|set|data|text|raw|tokens")
 _EXTENSIONS = re.compile(r"(\.[a-z][a-z0-9]*)+$")
@@ -62,7 +69,10 @@ def _by_split(files: list[SourceFile], root: Path) -> dict[str, list[SourceFile]
     for file, split in zip(texts, splits_named([file.name.removeprefix(f"{root}/") for file in texts]), strict=True):
         splits[None if file.name == str(root) else split].append(file)
     others = splits.pop(None, [])
-    doubtful = [file for file in others if any(split != "train" for _, split in _readings(file.base_name))]
+    doubtful = _doubtful(others, texts)
+    if "train" in splits and not doubtful:  # more of it, such as a language that has no valid split
+        splits["train"] += [file for file in others if any(_readings(file.base_name))]
+        others = [file for file in others if not any(_readings(file.base_name))]
     if "train" in splits and (doubtful or (others and len(splits) > 1)):
         raise UserError(
             f"{(doubtful or others)[0].name} lies among files named after splits, so its split is unclear; "
@@ -72,7 +82,23 @@ def _by_split(files: list[SourceFile], root: Path) -> dict[str, list[SourceFile]
         logger.warning("%s is used as training text; pass it as --valid or --test to hold it out", file.name)
     if not splits or (others and splits.keys() == {"train"}):
         return {"train": files}
+    for file in (file for file in files if re.fullmatch(_NOT_TEXT, file.base_name)):
+        logger.info("%s is taken for no text, and left out", file.name)
     return {split: each for split in SPLITS if (each := splits.get(split, others if split == "train" else []))}
+
+
+def _doubtful(unnamed: list[SourceFile], texts: list[SourceFile]) -> list[SourceFile]:
+    """Those that may be meant as held out."""
+    shared = len(os.path.commonpath([Path(file.name).parent for file in texts] or [Path()]))
+    has_train = any(
+        split == "train" for file in texts for part in file.name[shared:].split("/") for _, split in _readings(part)
+    )
+    return [
+        file
+        for file in unnamed
+        if (has_train and _HELD_OUT_HINT.search(file.name[shared:]))
+        or any(split != "train" for _, split in _readings(file.base_name))
+    ]
 
 
 def splits_named(paths: list[str]) -> list[str | None]:

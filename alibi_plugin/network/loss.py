@@ -9,8 +9,8 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from alibi_plugin.attention.backends.native import output_layer as native
 
@@ -35,10 +35,16 @@ def log_softmax(logits: Tensor) -> Tensor:
 
 def logits_of(x: Tensor, projection: nn.Linear) -> Tensor:
     """`projection(x)`, sooner for a step of generation."""
-    few = x.shape[:-1].numel() <= native.FEW_TOKENS and not torch.is_grad_enabled() and type(projection) is nn.Linear
-    if few and native.takes(x, projection.weight):
+    few = torch.is_inference_mode_enabled() and x.shape[:-1].numel() <= native.FEW_TOKENS
+    if few and _is_bare(projection) and native.takes(x, projection.weight):
         return native.logits(x.reshape(-1, x.size(-1)), projection.weight).view(*x.shape[:-1], -1)
     return projection(x)
+
+
+def _is_bare(module: nn.Module) -> bool:
+    return (
+        type(module) is nn.Linear and module.bias is None and not (module._forward_hooks or module._forward_pre_hooks)
+    )
 
 
 @torch.no_grad()
@@ -69,22 +75,23 @@ class _SummedNll(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-        ctx.deferred = x.dtype == torch.float16
-        if ctx.deferred:
-            ctx.save_for_backward(x, weight, target)
-            return linear_nll(x, weight, target).sum()
-        loss, *grads = _loss_and_gradients(x, weight, target, None)
-        ctx.save_for_backward(*grads)
+        grads: list[Tensor] = []
+        if x.dtype == torch.float16:
+            loss = linear_nll(x, weight, target).sum()
+        else:
+            loss, *grads = _loss_and_gradients(x, weight, target, None)
+        ctx.save_for_backward(x, weight, target, *grads)
         return loss
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None]:
-        if ctx.deferred:
-            x, weight, target = ctx.saved_tensors
+        x, weight, target, *grads = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, which needs all the logits
+            errors = (scale * (log_softmax(x @ weight.T).exp() - F.one_hot(target, len(weight)))).to(x.dtype)
+            return errors @ weight, errors.T @ x, None
+        if not grads:
             return *_loss_and_gradients(x, weight, target, scale)[1:], None
-        grad_x, grad_weight = ctx.saved_tensors
-        return grad_x * scale, grad_weight * scale, None
+        return grads[0] * scale, grads[1] * scale, None
 
 
 def _loss_and_gradients(

@@ -22,7 +22,7 @@ def written_aside(path: Path) -> Iterator[Path]:
 
     If `path` is a link, the link is replaced and its target left alone.
     """
-    aside = path.with_name(path.name + ".tmp")
+    aside = path.with_name(path.name + ".alibi.tmp")  # no user's name, and the same after a kill
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield aside

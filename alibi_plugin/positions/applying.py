@@ -71,7 +71,7 @@ def _checked_table(bias: DistanceBias, source: str, heads: int, keys: int) -> Di
     table = bias.table
     longest = max(keys, table.size(-1)) if isinstance(table, Tensor) and table.dim() else keys
     _check(table, f"{source}'s table", (heads, longest), may_share=1 if bias.slopes is None else 0)
-    return bias if len(table) == heads else replace(bias, table=table.expand(heads, -1))
+    return bias.without_false_slopes() if len(table) == heads else replace(bias, table=table.expand(heads, -1))
 
 
 def _check(value: Any, source: str, shape: tuple[int, ...], may_share: int = 0) -> Tensor:

@@ -30,7 +30,6 @@ ALWAYS_ALLOWED_BYTES = 64 * 2**20
 MAX_NESTING = 3
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
-
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
@@ -126,13 +125,17 @@ def paths_in(path: Path, visited: set[Path]) -> Iterator[Path]:
             yield from paths_in(child, visited)
 
 
+def check_is_no_pointer(start: str, name: str) -> None:
+    if start.startswith(LFS_POINTER.decode()):
+        raise UserError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+
+
 def _unpacked(file: SourceFile, wanted: Callable[[str], bool]) -> Iterator[SourceFile]:
     if not (wanted(file.name) or _ARCHIVE_NAME.search(file.name)):
         return
     if not file.path.is_file():
         raise UserError(f"{file.path} is a broken link or no regular file; remove it, or leave it out with --include")
-    if (head := file.head()).startswith(LFS_POINTER):
-        raise UserError(f"{file.name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    check_is_no_pointer((head := file.head()).decode("latin-1"), file.name)
     if not _ARCHIVE_START.match(head):
         if _ARCHIVE_NAME.search(file.name):
             raise UserError(f"{file.name} is not the archive that its name says; fetch it again, or rename it")
@@ -169,9 +172,17 @@ def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], 
 
 def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
     archive = tarfile.TarFile(fileobj=stream)
-    members = [each for each in archive if each.isfile()]
+    members = [each for each in archive if each.isfile() or each.issym() or each.islnk()]
     stream.seek(archive.offset)
     if stream.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):  # tarfile takes a cut or bad header for the end
         raise EOFError("it ends too early")
     file.check_unpacked_size(sum(each.size for each in members))
-    return {each.name.removeprefix("./"): partial(archive.extractfile, each) for each in members}
+
+    def opened(member: tarfile.TarInfo) -> Any:
+        if not member.isfile():
+            raise UserError(
+                f"{file.name} holds the link {member.name}; unpack it first, or choose files with --include"
+            )
+        return archive.extractfile(member)
+
+    return {each.name.removeprefix("./"): partial(opened, each) for each in members}

@@ -23,7 +23,7 @@ UNWRAP_CHOICES = ("auto", "yes", "no")
 
 _PAD_WORD = re.compile(r"(?<!\S)<pad>(?!\S)")
 _ODD_SPACES = "\u00a0\u2028\u0085\u200b"
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
+_JSON_START = re.compile(r'\s*((\[\s*)?\{\s*"[^"\n]*"\s*:|\[\s*"([^"\\\n]|\\.)*"\s*,\s*")')
 _BLANK_LINES = re.compile(r"(?<=\n)[^\S\n]*\n")
 _WIKITEXT_LINE, _WIKITEXT_BLANK = re.compile(r" (.* )?\n"), " \n"
 _WIKITEXT_TITLE = re.compile(r" = [^=].* = \n")
@@ -57,7 +57,7 @@ class Reader:
         codec = encoding.choose_codec(file, self.encoding)
         encoding.check_is_text(start := head.decode(codec, "replace"), file.name)
         with encoding.opened_text(file, codec) as text:
-            if file.base_name.endswith((".csv", ".tsv")):
+            if file.base_name.endswith((".csv", ".tsv", ".csv.txt", ".tsv.txt")):
                 yield from self._rows(csv_rows(text, file.name, self.column), file.name, codec)
             elif file.base_name.endswith((".jsonl", ".ndjson", ".json")) or _JSON_START.match(start):
                 yield from self._rows(json_rows(text, file.name, self.column), file.name, codec)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.containers import SourceFile, check_is_no_pointer
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +68,7 @@ def opened_text(file: SourceFile, codec: str) -> Iterator[io.TextIOWrapper]:
 
 
 def check_is_text(start: str, name: str) -> None:
+    check_is_no_pointer(start, name)
     if start.startswith(_NOT_PLAIN_TEXT) or len(_CONTROL.findall(start)) > max(2, len(start) // 20):
         raise UserError(f"{name} is not plain text; convert or unpack it first, or leave it out with --include '*.txt'")
 

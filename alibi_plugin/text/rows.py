@@ -2,12 +2,15 @@
 
 import csv
 import json
+import logging
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any
 
 from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.text.containers import SourceFile
+
+logger = logging.getLogger(__name__)
 
 _PARQUET_BATCH_BYTES = 2**24
 _LINES_ABOVE_HEADER = 10
@@ -22,10 +25,17 @@ def json_rows(text: IO[str], name: str, column: str) -> Iterator[Any]:
     except (ValueError, RecursionError):  # so it goes on over several lines
         values = [_parsed(first[0][1] + text.read(), name, first[0][0])]
     values_in_turn = chain(values, (_parsed(line.lstrip("\ufeff"), name, number) for number, line in lines))
-    for number, row in enumerate(chain.from_iterable(v if isinstance(v, list) else [v] for v in values_in_turn), 1):
+    opening = list(islice(values_in_turn, 2))
+    arrays = (_rows_in(value, alone=len(opening) == 1) for value in chain(opening, values_in_turn))
+    for number, row in enumerate(chain.from_iterable(arrays), 1):
         if isinstance(row, dict) and column not in row:
             raise _no_column(f"{name}, row {number},", column, row)
         yield row[column] if isinstance(row, dict) else row
+
+
+def _rows_in(value: Any, alone: bool) -> list[Any]:
+    """A list of strings on each line holds one row's cells or words, not many rows."""
+    return value if isinstance(value, list) and (alone or all(isinstance(row, dict) for row in value)) else [value]
 
 
 def _parsed(text: str, name: str, line: int) -> Any:
@@ -33,7 +43,8 @@ def _parsed(text: str, name: str, line: int) -> Any:
         return json.loads(text.rstrip())
     except (ValueError, RecursionError) as error:
         line += getattr(error, "lineno", 1) - 1
-        raise UserError(f"{name}, line {line}, is not JSON; give one array, or one object on each line") from None
+        remedy = "give one array or one object on each line, or put a title above prose"
+        raise UserError(f"{name}, line {line}, is not JSON; {remedy}") from None
 
 
 def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
@@ -46,6 +57,10 @@ def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
             header = [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter), [])]
             spelt = column if column in header else next((c for c in header if c.lower() == column.lower()), None)
             if spelt is not None:
+                if any(each.strip(f"\n {delimiter}") and not each.startswith("sep=") for each in above[:-1]):
+                    logger.warning(
+                        "%s: line %d is taken for the header, and all above it is left out", name, len(above)
+                    )
                 return _cells(csv.reader(text, delimiter=delimiter, strict=True), header, spelt, name, len(above))
     raise _no_column(name, column, next(csv.reader(above), []))
 
@@ -53,13 +68,20 @@ def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
 def _cells(reader: Any, header: list[str], column: str, name: str, lines_above: int) -> Iterator[str]:
     try:
         for row in reader:
-            if any(row):  # spreadsheets leave empty rows
+            if any(row) and not (len(row) < len(header) and "".join(row).isspace()):  # spreadsheets leave empty rows
                 if len(row) <= header.index(column) or any(row[len(header) :]):
                     raise csv.Error(f"{len(row)} cells under {len(header)} columns")
+                if reader.dialect.delimiter == "\t" and _has_swallowed_rows(row[header.index(column)], len(header)):
+                    raise csv.Error("a quotation mark opens in one row and closes in another")
                 yield row[header.index(column)]
     except csv.Error as error:
         line = lines_above + reader.line_num
         raise UserError(f"{name}, line {line}, is not valid CSV ({error}); quote that row's text") from None
+
+
+def _has_swallowed_rows(cell: str, columns: int) -> bool:
+    """TSV is often written without quoting, and its text may then begin with a quotation mark."""
+    return 0 < cell.count("\t") == cell.count("\n") * (columns - 1) and "\n\t" not in cell
 
 
 def parquet_rows(file: SourceFile, column: str) -> Iterator[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from alibi_plugin.attention.bias import DecayBias
 from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.tracing import tracks_tangents
 from alibi_plugin.errors import UserError
 
 KINDS = ("none", "slope", "decay", "table")  # of bias; the kernels go by this order
@@ -85,7 +86,7 @@ def kernel_inputs(call: Call, kernel: str) -> Inputs:
     if call.padding is not None:
         padding = call.padding[:, None].expand(-1, heads, -1)
     if call.key_norm and kind in ("slope", "decay") and call.span > _ASK_CACHE_ABOVE:
-        key_norm = call.key_norm().float()[..., None]
+        key_norm = call.key_norm().to(q.device, torch.float32).expand(k.shape[:2])[..., None]
     if call.dropout:
         seed = torch.randint(2**32, (1, 1, 2), device=q.device)
     bias = None if bias is None else bias.expand(batch, heads, -1)
@@ -127,6 +128,8 @@ def _written_dtype(inputs: Inputs) -> torch.dtype:
 
 
 def _forward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
+    if tracks_tangents():  # a compiled or exported program calls the operator itself, which would drop them
+        _Attention.jvp(None)
     inputs = Inputs(*_with_whole_rows(arguments))
     q = inputs.q
     by_query = (q.new_empty(q.shape[:3], dtype=dtype) for dtype in (torch.float32, torch.int32))

@@ -49,7 +49,7 @@ def inspect_model(
         "windows": len(texts),
         "receptive_field": tokens_holding(mean["gradient"]),
         "gradient_beyond_training_length": mean["gradient"][network.config.tokens_per_sample :].sum().item(),
-        "uniform_sink": flow.uniform_sink_scores(_visible(network.config.attention_window, length))[0].item(),
+        "uniform_sink": mean["uniform_sink"][0].item(),
         "heads": _heads(mean, reach),
         "by_distance": {name: mean[name].tolist() for name in ("gradient", "rollout", "rollout_with_residuals")},
         "example": {
@@ -85,10 +85,12 @@ def _measure_layer(layers: list[dict[str, Tensor]], call: Call) -> None:
     # Only the later half of the queries, since the earlier ones have no distant keys to attend to.
     later = weights[:, length // 2 :]
     distance = distances(slice(length // 2, length), slice(0, length), weights.device).clamp(min=0).flatten()
+    visible = _visible(call)
     layers.append(
         {
             "by_distance": weights.new_zeros(heads, length).index_add_(1, distance, later.flatten(1)) / later.size(1),
-            "sink": flow.sink_scores(weights, _visible(call.window, length).to(weights.device))[:, 0],
+            "sink": flow.sink_scores(weights, visible)[:, 0],
+            "uniform_sink": flow.uniform_sink_scores(visible)[0],
             "reach": torch.tensor(call_reach(call)),
             "slope": _slopes(call),
             "head_average": weights.mean(0),
@@ -104,9 +106,12 @@ def _slopes(call: Call) -> Tensor:
     return torch.as_tensor([torch.nan] * call.q.size(1) if slopes is None else slopes, dtype=torch.float64).cpu()
 
 
-def _visible(window: int | None, length: int) -> Tensor:
-    distance = distances(slice(0, length), slice(0, length), torch.device("cpu"))
-    return (distance >= 0) & (distance < (window or length))
+def _visible(call: Call) -> Tensor:
+    """(T, S)."""
+    everything = slice(0, call.k.size(2))
+    distance = distances(everything, everything, call.q.device)
+    visible = (distance >= 0) & (distance < call.span)
+    return visible if call.documents is None else visible & (call.documents[0, :, None] == call.documents[0])
 
 
 def _heads(mean: dict[str, Tensor], reach: Tensor) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 
+import torch
 from torch import Tensor
 
 from alibi_plugin.attention.backends.fused import fused_attention, fused_obstacle
@@ -25,6 +26,8 @@ def triton_obstacle(call: Call) -> str | None:
         return "it runs on a GPU alone"
     if call.q.size(3) > LARGEST_HEAD:
         return f"it takes head sizes up to {LARGEST_HEAD}"
+    if call.kind == "table" and call.learns_bias and torch.are_deterministic_algorithms_enabled():
+        return "it adds up a table's gradient in no fixed order"
     return fused_obstacle(call)
 
 

@@ -94,9 +94,10 @@ def _through_softmax(call, head, q, k, v, upstream, log_sums, mean, first_query,
     grad_weights = tile.product(call, upstream, tl.trans(v))
     if call.seed is None:
         return weights, weights * (grad_weights - mean[:, None])
-    i, j = first_query + tl.arange(0, q.shape[0]), first_key + tl.arange(0, k.shape[0])
-    factor = tl.where(tile.kept(call, head, i, j), call.boost, 0.0)
-    return weights * factor, weights * (grad_weights * factor - mean[:, None])
+    else:
+        i, j = first_query + tl.arange(0, q.shape[0]), first_key + tl.arange(0, k.shape[0])
+        factor = tl.where(tile.kept(call, head, i, j), call.boost, 0.0)
+        return weights * factor, weights * (grad_weights * factor - mean[:, None])
 
 
 @triton.jit

@@ -78,9 +78,10 @@ def _first_needed(call, head, q, i, log_sums, lowest_levels, near, KEYS: tl.cons
         proved = (rate > 0) & (tile.multipliers(call, head, i) > 0) & (tl.abs(reach) < terms)
         first = tl.where(proved, position - tl.where(proved, reach, 0.0).to(tl.int32), 0)
         return tl.min(tl.where(real, first, call.keys)) // KEYS
-    enough = tl.load(tile.places(call.bias, head, position)) + ((excess + tl.log2(terms)) / rate).to(tl.float64)
-    enough = tl.where((rate > 0) & (tl.abs(enough) < INFINITY), enough, INFINITY)
-    return _blocks_above(lowest_levels, head, tl.max(tl.where(real, enough, -INFINITY)), near, KEYS)
+    else:
+        enough = tl.load(tile.places(call.bias, head, position)) + ((excess + tl.log2(terms)) / rate).to(tl.float64)
+        enough = tl.where((rate > 0) & (tl.abs(enough) < INFINITY), enough, INFINITY)
+        return _blocks_above(lowest_levels, head, tl.max(tl.where(real, enough, -INFINITY)), near, KEYS)
 
 
 @triton.jit

@@ -69,7 +69,8 @@ def by_query(call, view, head, i):
 def multipliers(call, head, i):
     if call.multiplier is None:
         return tl.full(i.shape, 1.0, tl.float32)
-    return by_query(call, call.multiplier, head, i)
+    else:
+        return by_query(call, call.multiplier, head, i)
 
 
 @triton.jit
@@ -99,12 +100,13 @@ def bias(call, head, first_query, i, j):
         origin = positions(call, first_query)  # so that the tile needs no conversion from integers
         rows, columns = (positions(call, i) - origin).to(tl.float32), (origin - j).to(tl.float32)
         return -tl.load(places(call.bias, head, 0)) * (rows[:, None] + columns[None, :])
-    if call.KIND == DECAY:
+    elif call.KIND == DECAY:
         origin = tl.load(places(call.bias, head, positions(call, first_query)))
         own_high, own_low = _in_two(tl.load(places(call.bias, head, positions(call, i))) - origin)
         high, low = _in_two(origin - tl.load(places(call.bias, head, tl.minimum(j, call.keys - 1))))
         return (own_high[:, None] + high[None, :]) + (own_low[:, None] + low[None, :])
-    return tl.load(places(call.bias, head, tl.maximum(distances(call, i, j), 0)))
+    else:
+        return tl.load(places(call.bias, head, tl.maximum(distances(call, i, j), 0)))
 
 
 @triton.jit
