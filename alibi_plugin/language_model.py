@@ -20,7 +20,7 @@ from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.sweep import Sweep, check_scorable, check_text
 from alibi_plugin.network import Transformer, generate
 from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, EOS, UNK, Decoding, ModelOptions
-from alibi_plugin.text.codec import TextCodec, TokenStream
+from alibi_plugin.text.codec import TokenStream
 
 if TYPE_CHECKING:
     from alibi_plugin.models import AlibiLanguageModel
@@ -67,7 +67,7 @@ class LanguageModel:
         if not isinstance(checkpoint, Checkpoint):
             checkpoint = Checkpoint.open(Path(checkpoint), position, Source(data).vocabulary())
         self.checkpoint = checkpoint
-        self.codec = TextCodec(checkpoint.vocabulary)
+        self.codec = checkpoint.codec
         self._network = checkpoint.network(**self._options.changes).to(self.device, getattr(torch, dtype))
 
     @property

@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,7 @@ from alibi_plugin.network.config import ARCHITECTURE
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
 from alibi_plugin.output.files import sha256, written_aside
 from alibi_plugin.positions import position_class
+from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -56,6 +58,10 @@ class Checkpoint:
     @property
     def seed(self) -> int | None:
         return reading.settings(self.state, "common").get("seed")
+
+    @cached_property
+    def codec(self) -> TextCodec:
+        return TextCodec(self.vocabulary)
 
     def network(self, **changes: Any) -> Transformer:
         """In evaluation mode, on the CPU in float32."""

@@ -16,7 +16,6 @@ from alibi_plugin.evaluation.jobs import Job
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
 from alibi_plugin.output.files import printable, write_bytes, write_findings, written_aside
-from alibi_plugin.text.codec import TextCodec
 
 Scored = list[tuple[Result, Job]]
 
@@ -57,7 +56,7 @@ def _token_table(row: Result, job: Job, losses: np.ndarray) -> pyarrow.Table:
 
 
 def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[str, Any]]:
-    codec, start = TextCodec(job.checkpoint.vocabulary), 0
+    codec, start = job.checkpoint.codec, 0
     for number, (name, stop) in enumerate(job.tokens.documents, start=1):
         total = math.fsum(losses[start:stop].tolist())
         yield {

@@ -23,7 +23,7 @@ from alibi_plugin.options import UNK
 from alibi_plugin.output.files import printable
 from alibi_plugin.output.progress import progress
 from alibi_plugin.positions import position_class
-from alibi_plugin.text.codec import TextCodec, TokenStream
+from alibi_plugin.text.codec import TokenStream
 
 
 def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
@@ -100,7 +100,7 @@ class Sweep:
             notes.append(f"the text has only {tokens:,} tokens, so no window is {row.length:,} long")
         if size != self.stream.size:
             notes.append("bits per byte and perplexity per word are withheld, since unknown tokens would flatter them")
-        elif size and not TextCodec(self.checkpoint.vocabulary).tokenizer.lossless:
+        elif size and not self.checkpoint.codec.tokenizer.lossless:
             notes.append("the tokenizer drops some text, such as repeated spaces, which flatters bits per byte")
         return replace(
             row,

@@ -107,11 +107,10 @@ def _slopes(call: Call) -> Tensor:
 
 
 def _visible(call: Call) -> Tensor:
-    """(T, S)."""
+    """(T, S), for a batch of one."""
     everything = slice(0, call.k.size(2))
-    distance = distances(everything, everything, call.q.device)
-    visible = (distance >= 0) & (distance < call.span)
-    return visible if call.documents is None else visible & (call.documents[0, :, None] == call.documents[0])
+    _, added = call._replace(bias=None).block(everything, everything)
+    return added.isfinite().view(added.shape[-2:])
 
 
 def _heads(mean: dict[str, Tensor], reach: Tensor) -> list[dict[str, Any]]:
