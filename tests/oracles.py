@@ -86,3 +86,28 @@ def naive_beam(model, prompt, steps, size):
         ]
         beams = sorted(grown, reverse=True)[:size]
     return beams[0][1]
+
+
+def _votes(keys, sharpness, length, query):
+    distance = torch.arange(query, 0, -1, dtype=keys.dtype)
+    return sharpness * (keys[:query] @ keys[query] - 1) - (distance / length).log().clamp(min=0)
+
+
+def pointer_mixture(network, features, ordinary, tokens):
+    """(T, V) probabilities, a position at a time."""
+    pointer, rows = network.pointer, []
+    keys = features @ pointer.projection.weight.T
+    keys, sharpness = keys / keys.norm(dim=1, keepdim=True), 15 * pointer.log_sharpness.exp()
+    for query, row in enumerate(ordinary):
+        sentinel = pointer.sentinel.weight @ features[query] + pointer.sentinel.bias
+        shares = torch.cat([sentinel, _votes(keys, sharpness, network.config.tokens_per_sample, query)]).softmax(0)
+        rows.append((shares[0] * row).index_add(0, tokens[1 : query + 1], shares[1:]))
+    return torch.stack(rows)
+
+
+def cache_mixture(features, ordinary, tokens, sharpness, share, length):
+    keys, rows = features / features.norm(dim=1, keepdim=True), [ordinary[0]]
+    for query in range(1, len(tokens)):
+        votes = _votes(keys, sharpness, length, query).softmax(0)
+        rows.append(((1 - share) * ordinary[query]).index_add(0, tokens[1 : query + 1], share * votes))
+    return torch.stack(rows)

@@ -105,21 +105,31 @@ def output_problem(tokens, words, width, size=1.0):
 
 
 @settings(max_examples=40)
-@given(st.integers(1, 300), st.integers(1, 1300), st.sampled_from([16, 48, 144, 272, 1040]), st.sampled_from([1, 50]))
-def test_the_output_layer_matches_float64(build, tokens, words, width, size):
+@given(
+    st.integers(1, 300),
+    st.integers(1, 1300),
+    st.sampled_from([16, 48, 144, 272, 1040]),
+    st.sampled_from([1, 50]),
+    st.booleans(),
+)
+def test_the_output_layer_matches_float64(build, tokens, words, width, size, rivalled):
     x, weight, target = output_problem(tokens, words, width, size)
     leaves = [each.double().requires_grad_() for each in (x, weight)]
     nll = F.cross_entropy(logits := F.linear(*leaves), target, reduction="none")
+    rival = (
+        (torch.linspace(-9, 9, tokens) - nll.detach()).float().where(target % 3 > 0, -torch.inf) if rivalled else None
+    )
     with mock.patch.object(output_layer, "_LOGITS_AT_ONCE", 1):
-        got = output_layer.nll(x, weight, target), *output_layer.loss_and_gradients(x, weight, target)
-    wanted = nll, nll.sum(), *torch.autograd.grad(nll.sum(), leaves), logits[:3]
+        got = output_layer.nll(x, weight, target), *output_layer.nll_and_gradients(x, weight, target, rival)
+    loss = -torch.logaddexp(-nll, rival.double()) if rivalled else nll
+    wanted = nll, nll, *torch.autograd.grad(loss.sum(), leaves), logits[:3]
     for ours, exact in zip((*got, output_layer.logits(x[:3], weight)), wanted, strict=True):
         assert_close(ours.double(), exact, atol=2e-6 * size * max(1, exact.abs().max().item()), rtol=0)
 
 
 def test_the_output_layer_gives_the_same_bits_on_any_threads(build, threads):
     problem = output_problem(200, 3000, 272)
-    results = [(threads(count), output_layer.loss_and_gradients(*problem))[1] for count in (1, 2, 5)]
+    results = [(threads(count), output_layer.nll_and_gradients(*problem))[1] for count in (1, 2, 5)]
     assert_close(results[1:], results[:1] * 2, atol=0, rtol=0)
 
 

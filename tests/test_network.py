@@ -21,7 +21,7 @@ from helpers import (
     train_words,
     weights,
 )
-from oracles import naive_beam, naive_losses, paper_slopes
+from oracles import naive_beam, naive_losses, paper_slopes, pointer_mixture
 from torch.testing import assert_close
 
 import alibi_plugin
@@ -47,8 +47,18 @@ PARTS = {
     "gates": {"position": "forgetting"},
 }
 PARTS["all"] = {name: value for flags in PARTS.values() for name, value in flags.items()}
+PARTS |= {
+    "fox": {"position": "fox"},
+    "fox from alibi, scalable": {"position": "fox", "position_options": "from-alibi=true", "scalable_softmax": True},
+    "bam": {"position": "bam"},
+    "bam, scalable": {"position": "bam", "scalable_softmax": True, "kv_heads": 2},
+    "nape": {"position": "nape"},
+    "alibi, scalable": {"scalable_softmax": True},
+    "none, scalable": {"position": "none", "scalable_softmax": True},
+    "pointer": {"pointer": True},
+}
 MORE = {
-    "rotary": PARTS["all"] | {"position": "rotary"},
+    "rotary": PARTS["all"] | {"position": "rotary", "scalable_softmax": True, "pointer": True},
     "sharpened": PARTS["all"] | {"position_options": "sharpen=true"},
 }
 each_part = pytest.mark.parametrize("flags", PARTS.values(), ids=PARTS)
@@ -58,7 +68,8 @@ each_model = pytest.mark.parametrize("flags", (PARTS | MORE).values(), ids=PARTS
 def by_hand(network, tokens):
     """(T, V) log-probabilities from the weights alone, a head at a time."""
     w, config, time = dict(network.named_parameters()), network.config, len(tokens)
-    distance = torch.arange(time)[:, None] - torch.arange(time)
+    seen = torch.arange(1, time + 1, dtype=torch.float64)[:, None]
+    distance = seen - seen.T
 
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
@@ -80,11 +91,21 @@ def by_hand(network, tokens):
             k = share * torch.cat([0 * k[:1], k[:-1]]) + (1 - share) * k
         if config.qk_norm:
             q, k = unit(q) * w[f"{at}.q_gain"][index], unit(k) * w[f"{at}.k_gain"][group]
-        bias = -paper_slopes(4)[index] * distance
-        if config.position == "forgetting":
-            level = linear(x, f"{at}.position.gate")[:, index].sigmoid().log().cumsum(0)
-            bias = level[:, None] - level
-        return (q @ k.T / math.sqrt(8) + bias).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+        if config.position == "nape" and index >= 2:
+            q = q * (1 + w[f"{at}.position.growth"][index - 2]) * (seen + 1).log()
+        scores = q @ k.T / math.sqrt(8) + bias(x, f"{at}.position", index)
+        if config.scalable_softmax:
+            scores = scores * (1 + w[f"{at}.scalable_softmax.growth"][index]) * seen.log()
+        return scores.masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+    def bias(x, at, index):
+        if config.position in ("forgetting", "fox"):
+            start = -math.log(math.exp(paper_slopes(4)[index]) - 1) if config.position_options else 0
+            level = (linear(x, at if config.position == "fox" else f"{at}.gate")[:, index] + start).sigmoid().log()
+            return level.cumsum(0)[:, None] - level.cumsum(0)
+        if config.position == "bam":
+            return -w[f"{at}.log_scale"][index].exp() * (distance.abs() + 1e-5) ** w[f"{at}.exponent"][index]
+        return -{"alibi": paper_slopes(4), "nape": [1, 1 / 2, 0, 0], "none": [0] * 4}[config.position][index] * distance
 
     x = w["embed_tokens.weight"][tokens] * math.sqrt(32)
     for at in ("layers.0", "layers.1"):
@@ -94,7 +115,9 @@ def by_hand(network, tokens):
         hidden = linear(inputs, f"{at}.fc1")
         hidden = hidden * hidden.sigmoid() * linear(inputs, f"{at}.fc_gated") if config.gated_ffn else hidden.relu()
         x = x + linear(hidden, f"{at}.fc2")
-    return linear(norm(x, "layer_norm"), "output_projection").log_softmax(-1)
+    features = norm(x, "layer_norm")
+    ordinary = linear(features, "output_projection").softmax(-1)
+    return (pointer_mixture(network, features, ordinary, tokens) if config.pointer else ordinary).log()
 
 
 @each_part
@@ -136,9 +159,9 @@ def test_cached_decoding_with_left_padding_equals_each_rows_full_pass(flags, win
     network, tokens = small_model(**flags, attention_window=window).decoder, random_tokens(3, 700 if not window else 90)
     tokens[1, :5] = tokens[2, :30] = PAD
     state, sizes = DecodingState(2, 3), [9, 1, 20, 1, 1, tokens.size(1) - 36, 1, 2, 1]
-    cached = torch.cat([network.features(part, state) for part in tokens.split(sizes, dim=1)], dim=1)
-    for row, together, in_steps in zip(tokens, network.features(tokens), cached, strict=True):
-        alone = network.features(row[None, row != PAD])[0]
+    cached = torch.cat([Network.forward(network, part, state) for part in tokens.split(sizes, dim=1)], dim=1)
+    for row, together, in_steps in zip(tokens, Network.forward(network, tokens), cached, strict=True):
+        alone = Network.forward(network, row[None, row != PAD])[0]
         assert_close([together[row != PAD], in_steps[row != PAD]], [alone, alone], atol=1e-4, rtol=0)
 
 
@@ -207,7 +230,7 @@ def test_a_warm_start_draws_a_new_methods_parts_and_later_loads_keep_the_saved_o
         "layers.0.self_attn.position.gate.bias",
     )
     own = decoder.state_dict()[name].clone()
-    with decoder.keeping_own_positions():
+    with decoder.keeping_own_weights({"position"}):
         model.load_state_dict(weights(tuned))
     assert torch.equal(decoder.state_dict()[name], own)
     model.load_state_dict(weights(tuned))

@@ -17,7 +17,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, positive, numbers = parser.add_argument, arguments.positive, arguments.numbers
     add("data", metavar="DATA", help="a prepared corpus")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
-    methods = "methods; sinusoidal@128 trains that one at length 128"
+    methods = "methods; alibi+pointer adds a switch, rotary+base=500 an option, and sinusoidal@128 trains at 128"
     add("--positions", type=arguments.names, default=["alibi", "sinusoidal"], metavar="A,B", help=methods)
     add("--train-length", type=positive, default=64, metavar="L")
     add("--seeds", type=numbers, default=[1], metavar="1,2,3")
@@ -74,13 +74,12 @@ def run(args: Namespace) -> None:
 
 
 def _method(entry: str, default_length: int) -> tuple[str, int]:
-    from alibi_plugin.positions import position_class
+    from alibi_plugin.network.variant import Variant
 
     name, at, length = entry.partition("@")
-    position_class(name)
     if at and not length.isdecimal():
         raise UserError(f"{entry!r} has no length after its @; write it as in sinusoidal@128")
-    return name, int(length) if at else default_length
+    return str(Variant.parse(name)), int(length) if at else default_length
 
 
 def _train_flags(args: Namespace) -> tuple[str, ...]:

@@ -23,11 +23,10 @@ from alibi_plugin.output.files import only_writer
 
 logger = logging.getLogger(__name__)
 
-# Settings whose change means nothing, gets a warning, or starts the position method's own weights afresh.
+# Settings whose change means nothing, or gets a warning.
 _FREE = {"attention_backend", "checkpoint_activations", "offload_activations"}
 _NOTED = {"tokens_per_sample", "max_target_positions", "decoder_layerdrop", "quant_noise_pq"}
 _NOTED |= {"dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"}
-_METHOD = {"position", "position_options", "alibi_slopes", "alibi_trainable_slopes"}
 _SECONDS_FOR_LAST_RUN_TO_END = 4  # a killed run's data loaders hold its lock until they notice
 _SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale")
 
@@ -77,8 +76,8 @@ def _check_it_is_the_same_run(
         reading.check_vocabulary(state, path, vocabulary)
         if not reading.is_from_authors_fork(state) and (configs := _configs(state, path, self, vocabulary.symbols)):
             changed = _check_changes(path, *configs, warm_start=reset_optimizer)
-            if changed & _METHOD and hasattr(decoder, "keeping_own_positions"):
-                loading = decoder.keeping_own_positions()
+            if hasattr(decoder, "keeping_own_weights"):
+                loading = decoder.keeping_own_weights(changed)
     try:
         with loading:
             return original(self, filename, reset_optimizer, *args, **kwargs)

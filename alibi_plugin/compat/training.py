@@ -60,6 +60,10 @@ def _check_setup(original: Function, self: Any, *args: Any, **kwargs: Any) -> No
     stock_adaptive = adaptive and not isinstance(model.decoder, Transformer)
     if stock_adaptive and isinstance(criterion, LabelSmoothedCrossEntropyCriterion):
         raise UserError("label smoothing can't train fairseq's own adaptive softmax; use --criterion adaptive_loss")
+    if isinstance(criterion, AdaptiveLoss) and getattr(getattr(model, "decoder", None), "pointer", None) is not None:
+        raise UserError(
+            "adaptive_loss would bypass --pointer and leave it untrained; use --criterion fused_cross_entropy"
+        )
     if isinstance(criterion, AdaptiveLoss) and not adaptive:
         raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 

@@ -36,8 +36,8 @@ def window_losses(
     losses = _zeros(decoder, len(ids))
     for windows in islice(plan_windows(len(ids), length, stride, batch_tokens), ranks.rank, None, ranks.size):
         inputs = _inputs(decoder, ids, windows.inputs).unfold(0, windows.width, windows.scored)  # (B, T)
-        features = decoder.features(inputs, last=windows.scored)
-        losses[windows.targets] = decoder.token_nll(features.flatten(0, 1), _on_device(decoder, ids[windows.targets]))
+        target = _on_device(decoder, ids[windows.targets]).view(windows.count, -1)
+        losses[windows.targets] = decoder.predict(inputs, last=windows.scored).nll(target).flatten()
         advance(windows.count * windows.scored * ranks.size)
     return ranks.total(losses).numpy()
 
@@ -50,15 +50,15 @@ def stream_losses(
     losses = _zeros(decoder, len(ids))
     first, stop = (len(ids) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
     state = DecodingState(decoder.num_layers, 1, window=length)
-    # A rank must first read all that its tokens depend on. Each layer looks `length` further back at most.
-    earliest = max(0, first - decoder.num_layers * length)
+    # A rank must first read all that its tokens depend on. Each layer, and a pointer, look `length` further back.
+    earliest = max(0, first - (decoder.num_layers + 1) * length)
     for part in _parts(0, earliest, batch_tokens):
         state.skip(_inputs(decoder, ids, part)[None])
     for part in _parts(earliest, first, batch_tokens):
-        decoder.features(_inputs(decoder, ids, part)[None], state, last=1)
+        decoder.predict(_inputs(decoder, ids, part)[None], state, last=1)
     for part in _parts(first, stop, batch_tokens):
-        features = decoder.features(_inputs(decoder, ids, part)[None], state)
-        losses[part] = decoder.token_nll(features[0], _on_device(decoder, ids[part]))
+        prediction = decoder.predict(_inputs(decoder, ids, part)[None], state)
+        losses[part] = prediction.nll(_on_device(decoder, ids[part])[None])[0]
         advance((part.stop - part.start) * ranks.size)
     return ranks.total(losses).numpy()
 

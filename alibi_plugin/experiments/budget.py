@@ -27,12 +27,16 @@ class Budget:
             )
 
     def train_words(self, position: str, length: int, seed: int, save_dir: Path) -> list[str]:
+        """`position` may name a `Variant`."""
+        from alibi_plugin.network.variant import Variant  # not above, since --help reads this file
+
+        variant = Variant.parse(position)
         adaptive = any(flag.startswith("--adaptive") for flag in self.flags) or self.arch.endswith("wiki103")
         options = {
             "--user-dir": self.user_dir,
             "--task": "language_modeling",
             "--arch": self.arch,
-            "--position": position,
+            "--position": variant.position,
             "--tokens-per-sample": length,
             "--max-tokens": self.tokens_per_update,
             "--required-batch-size-multiple": 1,
@@ -56,4 +60,4 @@ class Budget:
         switches = ["--no-epoch-checkpoints", "--disable-validation"]
         switches += [] if adaptive else ["--share-decoder-input-output-embed"]
         pairs = [str(word) for pair in options.items() for word in pair]
-        return ["fairseq-train", self.data, *pairs, *switches, *self.flags]
+        return ["fairseq-train", self.data, *pairs, *switches, *variant.flags, *self.flags]

@@ -48,6 +48,8 @@ class AlibiConfig(TransformerLanguageModelConfig):
     norm: str = _flag("norm", f"kind of normalisation: {', '.join(NORMS)}")
     gated_ffn: bool = _flag("gated_ffn", "gated feed-forward blocks: SwiGLU with --activation-fn silu")
     document_mask: bool = _flag("document_mask", "tokens see only their own document; needs prepare --mark-documents")
+    scalable_softmax: bool = _flag("scalable_softmax", "multiply each query's scores by a learned s × ln(its keys)")
+    pointer: bool = _flag("pointer", "add a head that copies tokens from the context, however long that is")
     activation_fn: _Activation = _flag("activation_fn", "the feed-forward blocks' activation")
     decoder_input_dim: Optional[int] = _flag("decoder_input_dim", "input embedding width (default: the model's)")
     decoder_output_dim: Optional[int] = _flag("decoder_output_dim", "output embedding width (default: the model's)")

@@ -1,7 +1,7 @@
 """Our network behind fairseq's interface for decoders."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from alibi_plugin.attention.dropout import Dropout
 from alibi_plugin.errors import MAX_LENGTH, UserError
-from alibi_plugin.network import DecodingState, Layer, NetworkConfig, SelfAttention, Transformer
+from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SelfAttention, Transformer
 from alibi_plugin.network.adaptive import AdaptiveSoftmax
 from alibi_plugin.network.loss import log_softmax, logits_of
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
@@ -27,6 +27,13 @@ DROPOUT_OWNERS = {
     "MultiheadAttention": SelfAttention,
     "AdaptiveSoftmax": AdaptiveSoftmax,
 }
+_METHOD = {"position", "position_options", "alibi_slopes", "alibi_trainable_slopes"}
+_BELONGS_TO = {
+    r"^embed_positions\.|\.self_attn\.position\.": _METHOD,
+    r"\.scalable_softmax\.": {"scalable_softmax"},
+    r"^pointer\.": {"pointer"},
+    r"^pointer\.train_length$": {"tokens_per_sample"},
+}
 
 
 class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
@@ -38,7 +45,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         self.dictionary = dictionary
         self._state_key = f"{self._incremental_state_id}.state"  # an ensemble's models may share one dict
         self._training_limit = config.max_target_positions
-        self._keeps_own_positions = False
+        self._own_weights: list[str] = []  # patterns
         # Stock transformer_lm expects these buffers, so with them weights move both ways.
         self.register_buffer("version", torch.tensor([3.0]))
         if config.adaptive_input:
@@ -57,8 +64,11 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         src_lengths: Tensor | None = None,
         return_all_hiddens: bool = False,
     ) -> tuple[Tensor, dict[str, Any]]:
-        x, extra = self.extract_features(prev_output_tokens, None, incremental_state, return_all_hiddens)
-        return x if features_only else self.output_layer(x), extra
+        """Logits. With a pointer they are the mixture's log-probabilities, which a softmax leaves as they are."""
+        prediction, extra = self._predict(prev_output_tokens, incremental_state, return_all_hiddens)
+        if features_only:
+            return prediction.features, extra
+        return prediction.log_probs() if prediction.copiers else self.output_layer(prediction.features), extra
 
     def extract_features(
         self,
@@ -67,22 +77,30 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         incremental_state: dict[str, Any] | None = None,
         return_all_hiddens: bool = False,
     ) -> tuple[Tensor, dict[str, Any]]:
-        tokens, state = prev_output_tokens, None
+        prediction, extra = self._predict(prev_output_tokens, incremental_state, return_all_hiddens)
+        return prediction.features, extra
+
+    def _predict(
+        self, tokens: Tensor, incremental_state: dict[str, Any] | None, return_all_hiddens: bool
+    ) -> tuple[Prediction, dict[str, Any]]:
+        state = None
         if incremental_state is not None:
             if (state := incremental_state.get(self._state_key)) is None:
                 state = incremental_state[self._state_key] = DecodingState(self.num_layers, len(tokens))
             # fairseq passes the whole sequence at each step.
             tokens = tokens[:, min(state.length, tokens.size(1) - 1) :]
         hiddens: list[Tensor] = []
-        x = self.features(tokens, state, hiddens=hiddens if return_all_hiddens else None)
-        return x, {"attn": [None], "inner_states": [hidden.transpose(0, 1) for hidden in hiddens]}
+        prediction = self.predict(tokens, state, hiddens=hiddens if return_all_hiddens else None)
+        return prediction, {"attn": [None], "inner_states": [hidden.transpose(0, 1) for hidden in hiddens]}
 
     def output_layer(self, features: Tensor) -> Tensor:
         """Logits. An adaptive softmax has none, and leaves its features to `get_normalized_probs`."""
+        features = self.from_features(features).features
         return logits_of(features, self.output_projection) if self.adaptive_softmax is None else features
 
     def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:
-        normalised = log_softmax(net_output[0]) if self.adaptive_softmax is None else self.log_probs(net_output[0])
+        are_logits = self.adaptive_softmax is None or self.pointer is not None or self.neural_cache is not None
+        normalised = log_softmax(net_output[0]) if are_logits else self.log_probs(net_output[0])
         return normalised if log_probs else normalised.exp()
 
     def reorder_incremental_state(self, incremental_state: dict[str, Any], new_order: Tensor) -> None:
@@ -108,13 +126,13 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
                 child.always = True
 
     @contextmanager
-    def keeping_own_positions(self) -> Iterator[None]:
-        """For a warm start from the weights of another position method."""
-        self._keeps_own_positions = True
+    def keeping_own_weights(self, changed: Collection[str]) -> Iterator[None]:
+        """For loading a checkpoint whose `changed` settings differ. What belongs to those is not taken from it."""
+        self._own_weights = [pattern for pattern, settings in _BELONGS_TO.items() if settings & set(changed)]
         try:
             yield
         finally:
-            self._keeps_own_positions = False
+            self._own_weights = []
 
     def upgrade_state_dict_named(self, state_dict: dict[str, Tensor], name: str) -> dict[str, Tensor]:
         prefix = f"{name}."
@@ -123,15 +141,11 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
             self.layer_norm = None
         own = self.state_dict()
         weights = network_weights(saved, own)
-        if self._keeps_own_positions:
-            weights = {key: value for key, value in weights.items() if not _is_position(key)}
-            weights |= {key: value for key, value in own.items() if _is_position(key)}
+        for pattern in self._own_weights:
+            weights = {key: value for key, value in weights.items() if not re.search(pattern, key)}
+            weights |= {key: value for key, value in own.items() if re.search(pattern, key)}
         bookkeeping = {key: value for key, value in own.items() if key.endswith(("version", "_float_tensor"))}
         if predates_final_norm(saved):
             bookkeeping["version"] = torch.ones(1)
         state_dict.update({prefix + key: value for key, value in (bookkeeping | weights).items()})
         return state_dict
-
-
-def _is_position(key: str) -> bool:
-    return key.startswith("embed_positions.") or ".self_attn.position." in key

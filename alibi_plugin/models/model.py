@@ -14,7 +14,6 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.models.config import AlibiConfig, network_config
 from alibi_plugin.models.decoder import AlibiDecoder
 from alibi_plugin.network.packing import check_marked
-from alibi_plugin.options import PAD
 from alibi_plugin.text.tokenizers import recorded_tokenizer
 
 
@@ -55,9 +54,7 @@ class AlibiLanguageModel(FairseqLanguageModel):
 
     def target_log_probs(self, tokens: Tensor, target: Tensor) -> Tensor:
         """(B, T), zero at padded targets. Scores for `fairseq-eval-lm` without holding all the logits."""
-        scored = target != PAD
-        nll = self.decoder.token_nll(self.decoder.features(tokens)[scored], target[scored])
-        return nll.new_zeros(target.shape).masked_scatter_(scored, -nll)
+        return -self.decoder.predict(tokens).nll(target)
 
 
 def _add_quantization_noise(decoder: AlibiDecoder, rate: float, block: int) -> None:

@@ -2,9 +2,20 @@
 
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.layer import Context, Layer, SelfAttention
+from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.sampling import generate
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.network.transformer import Transformer
 from alibi_plugin.options import Decoding
 
-__all__ = ["Context", "Decoding", "DecodingState", "Layer", "NetworkConfig", "SelfAttention", "Transformer", "generate"]
+__all__ = [
+    "Context",
+    "Decoding",
+    "DecodingState",
+    "Layer",
+    "NetworkConfig",
+    "Prediction",
+    "SelfAttention",
+    "Transformer",
+    "generate",
+]

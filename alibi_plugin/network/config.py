@@ -64,6 +64,8 @@ class NetworkConfig:
     attention_window: int | None = None
     attention_backend: str = DEFAULT_BACKEND
     document_mask: bool = False
+    scalable_softmax: bool = False
+    pointer: bool = False
 
     decoder_input_dim: int | None = None
     decoder_output_dim: int | None = None
@@ -92,6 +94,8 @@ class NetworkConfig:
         self._check_sizes()
         self._check_position()
         self._check_embeddings()
+        if self.pointer and (self.output_vocabulary or self.vocabulary) < self.vocabulary:
+            raise UserError("--pointer would copy words beyond --output-dictionary-size; remove one of them")
 
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], symbols: list[str], **changes: Any) -> "NetworkConfig":

@@ -18,6 +18,7 @@ from alibi_plugin.attention.functional import run_attention
 from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
 from alibi_plugin.positions import LayerPosition, Place, Position
 from alibi_plugin.positions.applying import placed, rotated, shared_bias
+from alibi_plugin.positions.scalable import ScalableSoftmax
 
 # Outside training, the feed-forward block takes this many hidden values at a time.
 _FEED_FORWARD_ELEMENTS = {"cpu": 2**21, "cuda": 2**27}
@@ -70,6 +71,7 @@ class SelfAttention(nn.Module):
         self.key_shift = nn.Linear(width, config.key_heads, bias=False) if config.key_shift else None
         self.q_gain = nn.Parameter(torch.ones(config.heads, self.head_size)) if config.qk_norm else None
         self.k_gain = nn.Parameter(torch.ones(config.key_heads, self.head_size)) if config.qk_norm else None
+        self.scalable_softmax = ScalableSoftmax(config.heads) if config.scalable_softmax else None
         self.position: LayerPosition | None = None  # see Position.for_layer
 
     def forward(
@@ -83,7 +85,10 @@ class SelfAttention(nn.Module):
             k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], context, cache)
         if self.q_gain is not None and self.k_gain is not None:
             q, k = _normalised(q, self.q_gain), _normalised(k, self.k_gain)
-        q, k, bias = self._with_position(x, q, k, context, cache, last)
+        place = Place(context.positions, visible_keys(context.start, x.size(1), context.window), cache, context.window)
+        q, k, bias = self._with_position(x, q, k, context, place, last)
+        if self.scalable_softmax is not None:
+            q, bias = self.scalable_softmax(q, bias, _tail(place.visible, last))
         if cache is not None:
             k, v = cache.extend(k, v, context.window)
         padding = None if context.padding is None else _tail(context.padding, k.size(2))
@@ -98,13 +103,12 @@ class SelfAttention(nn.Module):
         return x.unflatten(-1, (-1, self.head_size)).transpose(1, 2)  # (B, heads, T, D)
 
     def _with_position(
-        self, x: Tensor, q: Tensor, k: Tensor, context: Context, cache: KeyValueCache | None, last: int
+        self, x: Tensor, q: Tensor, k: Tensor, context: Context, place: Place, last: int
     ) -> tuple[Tensor, Tensor, Bias | None]:
         if self.position is None:
             real = None if context.padding is None else context.row_positions
             q = rotated(context.method, q, context.start + x.size(1) - last, real)
             return q, rotated(context.method, k, context.start, real), context.bias
-        place = Place(context.positions, visible_keys(context.start, x.size(1), context.window), cache, context.window)
         q, k, bias = placed(self.position, x, q, k, place)
         if bias is not None and bias.multiplier is not None:
             bias = replace(bias, multiplier=_tail(bias.multiplier, last, dim=2))

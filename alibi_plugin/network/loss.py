@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.attention.backends.native import output_layer as native
 
@@ -56,15 +57,47 @@ def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return torch.cat([tiles.nll(*part) for part in zip(x.split(tiles.rows), target.split(tiles.rows), strict=True)])
 
 
-def summed_linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    """The sum of `linear_nll`, with gradients."""
+def nll_of(choices: list[Choice]) -> Tensor:
+    """(N,) nats, of which the first choice concerns all."""
+    nll = linear_nll(*choices[0][:3])
+    for later in choices[1:]:
+        nll[later.tokens] += linear_nll(*later[:3])
+    return nll
+
+
+def mixed_loss(choices: list[Choice], rival: Tensor) -> Tensor:
+    """The sum of −log(e^−nll + e^rival), with gradients: the loss where something else predicts the targets too."""
+    rest = torch.zeros_like(rival)
+    for later in choices[1:]:
+        rows = max(1, _MAX_KEPT_LOGITS[("cpu", "cuda")[rival.is_cuda]] // len(later.weight))
+        parts = zip(later.x.split(rows), later.target.split(rows), strict=True)
+        nll = [checkpoint(_plain_nll, x, later.weight, target, use_reentrant=False) for x, target in parts]
+        rest[later.tokens] += torch.cat(nll)
+    return summed_linear_nll(*choices[0][:3], rival + rest) + rest.sum()
+
+
+def _plain_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    return F.nll_loss(log_softmax(x @ weight.T), target, reduction="none")
+
+
+def summed_linear_nll(x: Tensor, weight: Tensor, target: Tensor, rival: Tensor | None = None) -> Tensor:
+    """The sum of `linear_nll`, with gradients. Each of the (N,) e^rival is added to its target's probability."""
     device = x.device.type
     if torch.is_autocast_enabled(device):
         x, weight = (each.to(torch.get_autocast_dtype(device)) for each in (x, weight))
     with torch.autocast(device, enabled=False):
         if torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad):
-            return _SummedNll.apply(x, weight, target)
-        return linear_nll(x, weight, target).sum()
+            return _SummedNll.apply(x, weight, target, rival)
+        return _total(linear_nll(x, weight, target), rival)
+
+
+def _total(nll: Tensor, rival: Tensor | None) -> Tensor:
+    return (nll if rival is None else -torch.logaddexp(-nll, rival)).sum()
+
+
+def _share(nll: Tensor, rival: Tensor) -> Tensor:
+    """(N, 1): the softmax's part in each target's probability, which multiplies that token's gradients."""
+    return (-nll - rival).sigmoid()[:, None]
 
 
 class _SummedNll(torch.autograd.Function):
@@ -74,41 +107,47 @@ class _SummedNll(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor, rival: Tensor | None) -> Tensor:
         grads: list[Tensor] = []
         if x.dtype == torch.float16:
-            loss = linear_nll(x, weight, target).sum()
+            nll = linear_nll(x, weight, target)
         else:
-            loss, *grads = _loss_and_gradients(x, weight, target, None)
-        ctx.save_for_backward(x, weight, target, *grads)
-        return loss
+            nll, *grads = _nll_and_gradients(x, weight, target, rival, None)
+        ctx.save_for_backward(x, weight, target, rival, nll, *grads)
+        return _total(nll, rival)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, target, *grads = ctx.saved_tensors
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, Tensor | None]:
+        x, weight, target, rival, nll, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative, which needs all the logits
-            errors = (scale * (log_softmax(x @ weight.T).exp() - F.one_hot(target, len(weight)))).to(x.dtype)
-            return errors @ weight, errors.T @ x, None
-        if not grads:
-            return *_loss_and_gradients(x, weight, target, scale)[1:], None
-        return grads[0] * scale, grads[1] * scale, None
+            log_probs = log_softmax(x @ weight.T)
+            nll = F.nll_loss(log_probs, target, reduction="none")
+            errors = scale * (log_probs.exp() - F.one_hot(target, len(weight)))
+            errors = (errors if rival is None else errors * _share(nll, rival)).to(x.dtype)
+            grads = [errors @ weight, errors.T @ x]
+        elif grads:
+            grads = [grad * scale for grad in grads]
+        else:
+            _, *grads = _nll_and_gradients(x, weight, target, rival, scale)
+        return grads[0], grads[1], None, None if rival is None else -scale * (nll + rival).sigmoid()
 
 
-def _loss_and_gradients(
-    x: Tensor, weight: Tensor, target: Tensor, scale: Tensor | None
+def _nll_and_gradients(
+    x: Tensor, weight: Tensor, target: Tensor, rival: Tensor | None, scale: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     if native.takes(x, weight):
-        return native.loss_and_gradients(x, weight, target)
+        return native.nll_and_gradients(x, weight, target, rival)
     tiles = _Tiles(x, weight, keep=True)
     grad_x, grad_weight = (torch.zeros_like(each, dtype=tiles.dtype) for each in (x, weight))
-    loss = grad_x.new_zeros(())
-    for rows, targets, grad_rows in zip(*(each.split(tiles.rows) for each in (x, target, grad_x)), strict=True):
-        loss += tiles.nll(rows, targets).sum()
-        errors = tiles.errors(targets, scale)
+    nll = grad_x.new_empty(len(x))
+    for rows in (slice(first, first + tiles.rows) for first in range(0, len(x), tiles.rows)):
+        nll[rows] = tiles.nll(x[rows], target[rows])
+        factor = scale if rival is None else _share(nll[rows], rival[rows]) * (1 if scale is None else scale)
+        errors = tiles.errors(target[rows], factor)
         for error, block, grad_block in zip(errors, tiles.blocks, grad_weight.split(tiles.words), strict=True):
-            _add_product(grad_rows, error, block)
-            _add_product(grad_block, error.T, rows)
-    return loss, grad_x.to(x.dtype), grad_weight.to(weight.dtype)
+            _add_product(grad_x[rows], error, block)
+            _add_product(grad_block, error.T, x[rows])
+    return nll, grad_x.to(x.dtype), grad_weight.to(weight.dtype)
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.network.transformer import Transformer
 from alibi_plugin.options import BOS, EOS, PAD, Decoding
@@ -39,33 +40,33 @@ def _alike_in_length(prompts: list[list[int]], new_tokens: int) -> Iterator[list
 
 def _generate_batch(decoder: Transformer, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
     state = DecodingState(decoder.num_layers, len(prompts))
-    features = _read_prompts(decoder, prompts, state)
+    prediction = _read_prompts(decoder, prompts, state)
     search = _Search(decoder, decoding, len(prompts))
     for step in range(decoding.max_new_tokens):
-        parents, tokens = search.step(search.log_probs(features))
+        parents, tokens = search.step(search.log_probs(prediction))
         if step + 1 == decoding.max_new_tokens or (decoding.stop_at_newline and search.finished.all()):
             break
         if decoding.beam > 1:
             state.reorder(parents)
-        features = decoder.features(tokens[:, None], state)
+        prediction = decoder.predict(tokens[:, None], state)
     return search.best()
 
 
-def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: DecodingState) -> Tensor:
-    """(B, 1, C) features of each prompt's last token. Padding goes on the left, so that all end together."""
+def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: DecodingState) -> Prediction:
+    """What follows each prompt's last token. Padding goes on the left, so that all end together."""
     start = BOS if decoder.config.add_bos_token else EOS
     rows = [torch.tensor([start, *prompt], device=decoder.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_value=PAD, padding_side="left")
     for part in tokens.split(max(1, _PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
-        features = decoder.features(part, state, last=1)
-    return features
+        prediction = decoder.predict(part, state, last=1)
+    return prediction
 
 
 class _Search:
     """Rows are prompts at first, and then prompts × beams."""
 
     def __init__(self, decoder: Transformer, decoding: Decoding, prompts: int) -> None:
-        self._decoder, self._decoding, self._prompts = decoder, decoding, prompts
+        self._decoding, self._prompts = decoding, prompts
         device = decoder.device
         self._never = torch.tensor([BOS, PAD, *decoder.config.fillers], device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
@@ -75,9 +76,9 @@ class _Search:
         self.finished = torch.zeros(prompts, dtype=torch.bool, device=device)
         self._steps: list[tuple[Tensor, Tensor]] = []
 
-    def log_probs(self, features: Tensor) -> Tensor:
+    def log_probs(self, prediction: Prediction) -> Tensor:
         """(rows, V). A finished row can only repeat its line end, at no cost."""
-        log_probs = self._decoder.log_probs(features[:, 0])
+        log_probs = prediction.log_probs()[:, 0]
         if log_probs.isnan().any():
             raise UserError("the model's probabilities are not finite; it has diverged, or needs float32")
         log_probs = log_probs.float().index_fill_(1, self._never, -math.inf)

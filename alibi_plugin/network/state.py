@@ -1,15 +1,18 @@
 """What a model remembers between the steps of generation or streaming."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 
-from alibi_plugin.attention import KeyValueCache
+from alibi_plugin.attention.cache import History, KeyValueCache
 from alibi_plugin.network.packing import Packing
 
 
 class DecodingState:
     def __init__(self, layers: int, batch: int, window: int | None = None) -> None:
         self.caches = [KeyValueCache() for _ in range(layers)]
+        self.copying: dict[str, History] = defaultdict(History)  # what a pointer or a neural cache keeps
         self.window = window  # narrows the model's own attention window
         self.length = 0  # tokens so far, padding included
         self.padding: Tensor | None = None  # (B, length), if there was any
@@ -41,7 +44,7 @@ class DecodingState:
         if len(authors) == len(self._authors):
             differing = (authors != self._authors).any(0).nonzero()
             first_difference = self._starts[int(differing[0])] if len(differing) else self.length
-        for cache in self.caches:
+        for cache in (*self.caches, *self.copying.values()):
             cache.reorder(order, differing=self.length - first_difference)
         self._authors = torch.cat([authors, torch.arange(len(authors), dtype=torch.int32)[:, None]], dim=1)
         self._starts.append(self.length)

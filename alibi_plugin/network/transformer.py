@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_embedding
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.layer import Context, Layer, Observer, SelfAttention, visible_keys
-from alibi_plugin.network.loss import Choice, linear_nll, log_softmax, logits_of, summed_linear_nll
+from alibi_plugin.network.loss import Choice, log_softmax, logits_of
 from alibi_plugin.network.packing import Packing
+from alibi_plugin.network.pointer import NeuralCache, Past, Pointer
+from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.options import PAD
 from alibi_plugin.positions import Position
@@ -44,6 +47,8 @@ class Transformer(nn.Module):
         # Last, so that one seed gives every method the same other weights.
         self.embed_positions = config.new_position()
         give_parts(self.embed_positions, (layer.self_attn for layer in layers))
+        self.pointer = Pointer(config.output_width, config.tokens_per_sample) if config.pointer else None
+        self.neural_cache: NeuralCache | None = None
 
     @property
     def num_layers(self) -> int:
@@ -59,56 +64,54 @@ class Transformer(nn.Module):
 
     def forward(self, tokens: Tensor, state: DecodingState | None = None) -> Tensor:
         """(B, T) tokens → (B, T, V) log-probabilities of the next."""
-        return self.log_probs(self.features(tokens, state))
+        return self.predict(tokens, state).log_probs()
 
     def loss(self, tokens: Tensor, target: Tensor) -> Tensor:
         """The summed nats of the (B, T) targets that are not padding, without ever holding all the logits."""
-        scored = target != PAD
-        return self.summed_nll(self.features(tokens)[scored], target[scored])
+        return self.predict(tokens).loss(target)
 
-    def features(
+    def predict(
         self,
         tokens: Tensor,
         state: DecodingState | None = None,
         last: int | None = None,
         hiddens: list[Tensor] | None = None,
         observer: Observer | None = None,
-    ) -> Tensor:
-        """(B, T) tokens → (B, last, C) inputs of the output layer.
+    ) -> Prediction:
+        """What follows each of the `last` of (B, T) tokens. With a `state`, they continue those that it has seen.
 
-        With a `state`, the tokens continue those it has seen. The top layer computes only the `last` positions.
         The embeddings and each layer's output are appended to `hiddens`.
         """
         x, context = self._begin(tokens, state, observer)
-        for index, layer in self._kept_layers():
-            if hiddens is not None:
-                hiddens.append(x)
-            x = layer(
-                x, context, state.caches[index] if state else None, last if index == self.num_layers - 1 else None
-            )
-        if hiddens is not None:
-            hiddens.append(x)
-        x = _optionally(self.project_out_dim, _optionally(self.layer_norm, x))
-        return x[:, -last:] if last and last < x.size(1) else x  # LayerDrop may have left the top layer out
+        last = min(last or x.size(1), x.size(1))
+        heads = {name: head for name in ("pointer", "neural_cache") if (head := getattr(self, name)) is not None}
+        # The top layer need not compute the other positions, unless something points at them.
+        x = self._through_layers(x, context, state, None if heads else last, hiddens)
+        remember = partial(_with_earlier, state, context.window)
+        past = Past(remember("tokens", tokens) if heads else tokens, context.documents, context.window)
+        copiers = tuple(head(x, last, past, partial(remember, name)) for name, head in heads.items())
+        return Prediction(x[:, -last:] if last < x.size(1) else x, self._softmax, self._choices, copiers)
+
+    def features(self, *args: Any, **kwargs: Any) -> Tensor:
+        """As `predict`, but only its (B, last, C) inputs of the output layer."""
+        return self.predict(*args, **kwargs).features
 
     def log_probs(self, features: Tensor) -> Tensor:
         """(…, C) → (…, V), in at least float32."""
-        if self.adaptive_softmax is not None:
-            return self.adaptive_softmax.log_probs(features)
-        return log_softmax(logits_of(features, self.output_projection))
+        return self.from_features(features).log_probs()
 
-    @torch.no_grad()
     def token_nll(self, features: Tensor, target: Tensor) -> Tensor:
         """(N, C) features and (N,) targets → (N,) nats."""
-        nll = features.new_zeros(len(target), dtype=torch.promote_types(features.dtype, torch.float32))
-        for choice in self._choices(features, target):
-            nll[choice.tokens] += linear_nll(choice.x, choice.weight, choice.target)
-        return nll
+        return self.from_features(features).nll(target)
 
     def summed_nll(self, features: Tensor, target: Tensor) -> Tensor:
         """The sum of `token_nll`, with gradients."""
-        choices = self._choices(features, target)
-        return torch.stack([summed_linear_nll(each.x, each.weight, each.target) for each in choices]).sum()
+        return self.from_features(features).loss(target)
+
+    def from_features(self, features: Tensor) -> Prediction:
+        if self.pointer is not None or self.neural_cache is not None:
+            raise UserError("a pointer or cache needs the tokens as well as the features; call the model on the tokens")
+        return Prediction(features, self._softmax, self._choices)
 
     def check_length(self, length: int) -> None:
         limit = self.embed_positions.max_length
@@ -145,6 +148,18 @@ class Transformer(nn.Module):
             x = x + added.to(x.dtype)
         return self.dropout(_optionally(self.layernorm_embedding, x))
 
+    def _through_layers(
+        self, x: Tensor, context: Context, state: DecodingState | None, last: int | None, hiddens: list[Tensor] | None
+    ) -> Tensor:
+        for index, layer in self._kept_layers():
+            if hiddens is not None:
+                hiddens.append(x)
+            is_top = index == self.num_layers - 1
+            x = layer(x, context, state.caches[index] if state else None, last if is_top else None)
+        if hiddens is not None:
+            hiddens.append(x)
+        return _optionally(self.project_out_dim, _optionally(self.layer_norm, x))
+
     def _kept_layers(self) -> Iterator[tuple[int, nn.Module]]:
         """All, except under LayerDrop (Fan et al., arXiv 1909.11556)."""
         if not (self.training and self.config.decoder_layerdrop):
@@ -152,10 +167,20 @@ class Transformer(nn.Module):
         kept = torch.rand(self.num_layers) > self.config.decoder_layerdrop
         return ((index, layer) for index, layer in enumerate(self.layers) if kept[index])
 
-    def _choices(self, features: Tensor, target: Tensor) -> Iterable[Choice]:
+    def _softmax(self, features: Tensor) -> Tensor:
+        if self.adaptive_softmax is not None:
+            return self.adaptive_softmax.log_probs(features)
+        return log_softmax(logits_of(features, self.output_projection))
+
+    def _choices(self, features: Tensor, target: Tensor) -> list[Choice]:
         if self.adaptive_softmax is None:
             return [Choice(features, self.output_projection.weight, target, slice(None))]
-        return self.adaptive_softmax.choices(self.adaptive_softmax.dropout(features), target)
+        return list(self.adaptive_softmax.choices(self.adaptive_softmax.dropout(features), target))
+
+
+def _with_earlier(state: DecodingState | None, window: int | None, slot: str, values: Tensor) -> Tensor:
+    """(B, T, …) → (B, S, …)."""
+    return values if state is None else state.copying[slot].extend(values[:, None], window)[:, 0]
 
 
 def give_parts(method: Position, attentions: Iterable[SelfAttention]) -> None:

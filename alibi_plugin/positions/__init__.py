@@ -2,9 +2,12 @@
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions.alibi import Alibi
+from alibi_plugin.positions.bam import Bam
 from alibi_plugin.positions.base import LayerPosition, Place, Position, PositionSettings
+from alibi_plugin.positions.fox import Fox
 from alibi_plugin.positions.kerple import Kerple
 from alibi_plugin.positions.learned import Learned
+from alibi_plugin.positions.nape import Nape
 from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.positions.sinusoidal import Sinusoidal
 from alibi_plugin.positions.t5 import T5
@@ -18,6 +21,9 @@ POSITIONS: dict[str, type[Position]] = {
     "rotary": Rotary,
     "t5": T5,
     "kerple": Kerple,
+    "fox": Fox,
+    "bam": Bam,
+    "nape": Nape,
     "none": Position,
 }
 

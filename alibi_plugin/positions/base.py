@@ -30,6 +30,11 @@ class Place:
     cache: KeyValueCache | None = None
     window: int | None = None
 
+    @property
+    def visible(self) -> Tensor:
+        """(B, T): how many keys each token sees, its own included."""
+        return self.positions + 1 if self.window is None else (self.positions + 1).clamp(max=self.window)
+
     def with_earlier(self, values: Tensor, slot: str = "values") -> Tensor:
         """(B, heads, T, …) values of these tokens → (B, heads, S, …), with those that earlier calls gave."""
         return values if self.cache is None else self.cache.slots[slot].extend(values, self.window)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from alibi_plugin.attention import Call, DecayBias
@@ -14,6 +15,7 @@ from alibi_plugin.attention.reach import call_reach
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import Transformer
 from alibi_plugin.output.progress import progress
+from alibi_plugin.options import PAD
 from alibi_plugin.probes import flow
 from alibi_plugin.probes.inspection import MAX_INSPECTED
 
@@ -68,8 +70,9 @@ def _measure(network: Transformer, text: Tensor) -> dict[str, Tensor]:
     hiddens: list[Tensor] = []
     layers: list[dict[str, Tensor]] = []
     with torch.enable_grad():
-        features = network.features(text[None, :-1], hiddens=hiddens, observer=partial(_measure_layer, layers))
-        (gradient,) = torch.autograd.grad(network.summed_nll(features[0, -1:], text[-1:]), hiddens[0])
+        prediction = network.predict(text[None, :-1], hiddens=hiddens, observer=partial(_measure_layer, layers))
+        only_last = F.pad(text[None, -1:], (len(text) - 2, 0), value=PAD)
+        (gradient,) = torch.autograd.grad(prediction.loss(only_last), hiddens[0])
     norms = gradient[0].double().norm(dim=-1).flip(0)  # the receptive field of Chi et al., arXiv 2212.10356
     averaged = [layer.pop("head_average") for layer in layers]
     return {name: torch.stack([layer[name] for layer in layers]) for name in layers[0]} | {

@@ -17,6 +17,7 @@ struct OutputLayer {
     float* out;  // each token's loss, or without targets its logits
     const int64_t* target;
     float *kept, *grad_x, *grad_weight;  // only for gradients. `kept` has room for all tiles; the last is added to.
+    const float* rival;  // if given, the gradients are those of −log(the target's probability + e^rival)
 };
 
 class CrossEntropy {
@@ -30,6 +31,7 @@ class CrossEntropy {
           peaks(slabs * panels * BLOCK),
           sums(slabs * panels * BLOCK),
           picked(layer.tokens, NAN),
+          shares(layer.tokens, 1.f),
           normaliser(panels * BLOCK) {}
 
     // No sum is shared between tasks, so any number of threads gives the same bits.
@@ -58,6 +60,7 @@ class CrossEntropy {
     const int64_t width, panels, slabs;  // a panel is a block of tokens
     Buffer x_lanes, peaks, sums;         // the last two are slabs × tokens, and `sums` counts in units of e^peak
     std::vector<float> picked;           // the targets' logits
+    std::vector<float> shares;           // what a rival leaves of each token's gradients
     Buffer normaliser;
 
     static int64_t parts(int64_t count, int64_t size) { return (count + size - 1) / size; }
@@ -119,9 +122,17 @@ class CrossEntropy {
             for (int lane = 0; lane < LANES; ++lane) {
                 float log_sum = std::log(sum[lane]);
                 normaliser[at + lane] = peak[lane] + log_sum;
-                if (at + lane < layer.tokens) layer.out[at + lane] = peak[lane] - picked[at + lane] + log_sum;
+                if (at + lane >= layer.tokens) continue;
+                layer.out[at + lane] = peak[lane] - picked[at + lane] + log_sum;
+                if (layer.rival) share_with_rival(at + lane);
             }
         }
+    }
+
+    void share_with_rival(int64_t token) {
+        float lead = layer.rival[token] + layer.out[token];
+        float log_share = -std::max(lead, 0.f) - std::log1p(std::exp(-std::abs(lead)));
+        normaliser[token] -= log_share, shares[token] = std::exp(log_share);
     }
 
     // Turns a block of words' logits into their gradients, probability − one-hot target, and passes those on.
@@ -134,7 +145,7 @@ class CrossEntropy {
                     float* logits = tile + j * BLOCK + i;
                     store(logits, exponential(load(logits) - load(normaliser + panel * BLOCK + i)));
                 }
-            with_targets(panel, word, [&](int64_t, int at) { tile[at] -= 1; });
+            with_targets(panel, word, [&](int64_t token, int at) { tile[at] -= shares[token]; });
             const float* x = layer.x + panel * BLOCK * width;
             Product{tile, BLOCK, 1, x, width, sum, width, words, tokens_in(panel), int(width), true}.run();
         }

@@ -18,7 +18,7 @@ class _OutputLayer(Structure):
     _fields_ = (
         ("team", library.Team),
         *((name, c_int64) for name in ("tokens", "words", "width")),
-        *((name, c_void_p) for name in ("x", "weight", "out", "target", "kept", "grad_x", "grad_weight")),
+        *((name, c_void_p) for name in ("x", "weight", "out", "target", "kept", "grad_x", "grad_weight", "rival")),
     )
 
 
@@ -44,14 +44,17 @@ def nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return out
 
 
-def loss_and_gradients(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The sum of `nll`, and its gradients for x and the weights."""
+def nll_and_gradients(
+    x: Tensor, weight: Tensor, target: Tensor, rival: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`nll`, and for x and the weights the gradients of the sum of −log(e^−nll + e^rival)."""
     out, grad_x, grad_weight = x.new_empty(len(x)), x.new_empty(x.shape), torch.zeros_like(weight)
     rows = min(_rows_at_once(weight), _BLOCK * math.ceil(len(x) / _BLOCK))
-    kept, by_token = x.new_empty(rows, len(weight)), (*_checked(x, weight, target), out, grad_x)
-    for part, targets, losses, grad_part in zip(*(each.split(rows) for each in by_token), strict=True):
-        _run("output_loss", part, weight, losses, targets, kept, grad_part, grad_weight)
-    return out.sum(), grad_x, grad_weight
+    kept, by_token = x.new_empty(rows, len(weight)), [*_checked(x, weight, target), out, grad_x]
+    by_token += [] if rival is None else [rival.to(x).expand(len(x)).contiguous()]
+    for part, targets, losses, grad_part, *rivals in zip(*(each.split(rows) for each in by_token), strict=True):
+        _run("output_loss", part, weight, losses, targets, kept, grad_part, grad_weight, *rivals)
+    return out, grad_x, grad_weight
 
 
 def _rows_at_once(weight: Tensor) -> int:
