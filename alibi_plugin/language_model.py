@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from os import PathLike
@@ -14,10 +14,11 @@ import torch
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.data.corpus import Source
 from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.evaluation.jobs import job_for
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks, choose_device
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.evaluation.sweep import Sweep, check_scorable, check_text
+from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text
 from alibi_plugin.network import Transformer, generate
 from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, EOS, UNK, Decoding, ModelOptions
 from alibi_plugin.text.codec import TokenStream
@@ -104,21 +105,28 @@ class LanguageModel:
         stream: bool = False,
         interpolate_slopes: bool = False,
         first_tokens: int | None = None,
+        rope_scaling: str | None = None,
+        cache: bool = False,
+        cache_settings: tuple[float, float] | None = None,
+        other_text: AnyPath | None = None,
     ) -> list[Result]:
         """What `alibi-lm eval` gives for a split of the corpus `data`, or for the file `text`."""
         if (text is None) == (data is None):
             raise UserError("give either a prepared corpus as `data`, or a file as `text`")
-        source = Source(data, split, None if text is None else Path(text), first_tokens=first_tokens)
+        paths = [None if path is None else Path(path) for path in (text, other_text)]
+        source = Source(data, split, paths[0], first_tokens=first_tokens, other_text=paths[1])
         if vocabulary := source.vocabulary():
             self.checkpoint.vocabulary.check_same_as(vocabulary)
-        tokens = source.tokens(self.checkpoint.vocabulary)
-        return list(self.sweep(tokens, Protocol(lengths, stride, stream, interpolate_slopes)))
+        protocol = Protocol(lengths, stride, stream, interpolate_slopes, None, rope_scaling, cache, cache_settings)
+        job = job_for(self.checkpoint, source, protocol)
+        return list(replace(self.sweep(job.tokens, protocol), other=job.other))
 
     def sweep(
         self, tokens: TokenStream, protocol: Protocol, ranks: Ranks | None = None, show_progress: bool = False
     ) -> Sweep:
         """Results one at a time, as they are iterated over."""
         check_scorable(self.checkpoint, protocol)
+        check_rope_scaling([self.checkpoint], protocol)
         check_text(self.checkpoint, tokens)
         return Sweep(self.checkpoint, self.network, tokens, protocol, ranks or Ranks(self.device), show_progress)
 

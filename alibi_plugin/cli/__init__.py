@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 
-SUBCOMMANDS = ("demo", "prepare", "eval", "generate", "compare", "convert", "inspect", "probe")
+SUBCOMMANDS = ("demo", "prepare", "eval", "context", "generate", "compare", "convert", "inspect", "probe")
 
 _IN_ASCII = {"÷": "/", "±": "+/-", "×": "x", "−": "-", "…": "...", "√": "sqrt ", "→": "->"}
 

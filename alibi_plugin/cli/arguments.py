@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from alibi_plugin.errors import UserError, flag
+from alibi_plugin.evaluation.protocol import ROPE_SCALINGS, Protocol
 from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, DTYPES, ModelOptions
 from alibi_plugin.text.vocabulary import FILE_NAMES
 
@@ -30,6 +31,14 @@ def numbers(text: str) -> list[int]:
     if any(len(part) > 1 and part.startswith("0") for part in parts):
         raise ArgumentTypeError(f"{text!r} seems to have a comma inside a number; write 1,024 as 1024")
     return list(dict.fromkeys(map(int, parts)))
+
+
+def pair(text: str) -> tuple[float, float]:
+    try:
+        first, second = map(float, text.split(","))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not two numbers such as 15,0.2") from None
+    return first, second
 
 
 def names(text: str) -> list[str]:
@@ -116,6 +125,22 @@ def source(args: Namespace) -> "Source":
 
     check_source(args)
     return Source(args.data, args.split, args.text, args.encoding, args.text_column)
+
+
+def add_scoring_options(parser: ArgumentParser, other_text_is_for: str) -> None:
+    add = parser.add_argument
+    add("--interpolate-slopes", action="store_true", help="multiply ALiBi's slopes by training length ÷ length")
+    add("--rope-scaling", choices=ROPE_SCALINGS, help="stretch rotary models by length ÷ training length")
+    add("--cache", action="store_true", help="also copy tokens from the window, with a cache that needs no training")
+    add("--cache-settings", type=pair, metavar="15,0.2", help="its sharpness and share (default: chosen on other text)")
+    add("--other-text", type=Path, metavar="F", help=f"for {other_text_is_for} (default: DATA's valid or train split)")
+    add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
+    add_model_options(parser)
+
+
+def protocol(args: Namespace, **own: Any) -> Protocol:
+    shared = {name: getattr(args, name) for name in ("interpolate_slopes", "rope_scaling", "cache", "cache_settings")}
+    return Protocol(batch_tokens=args.max_tokens, **shared, **own)
 
 
 def check_files(

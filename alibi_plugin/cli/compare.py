@@ -6,6 +6,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.evaluation.protocol import DEFAULT_TARGETS
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.options import DEFAULT_SPLIT
 from alibi_plugin.workers import cores
@@ -17,7 +18,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, positive, numbers = parser.add_argument, arguments.positive, arguments.numbers
     add("data", metavar="DATA", help="a prepared corpus")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
-    methods = "methods; alibi+pointer adds a switch, rotary+base=500 an option, and sinusoidal@128 trains at 128"
+    methods = "such as alibi+pointer, alibi+cache, rotary+base=500+yarn; sinusoidal@128 trains that one at 128"
     add("--positions", type=arguments.names, default=["alibi", "sinusoidal"], metavar="A,B", help=methods)
     add("--train-length", type=positive, default=64, metavar="L")
     add("--seeds", type=numbers, default=[1], metavar="1,2,3")
@@ -31,15 +32,19 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--lengths", type=numbers, metavar="64,256", help="to score at (default: L to 32L)")
     add("--sliding-lengths", type=numbers, metavar="64,256", help="to score at stride 1 (default: L to 4L)")
     add("--sliding-tokens", type=int, default=20_000, metavar="N", help="at stride 1; 0 for none")
+    add("--context", action="store_true", help="also run `alibi-lm context` on each model, at --lengths")
+    add("--context-targets", type=positive, metavar="N", help=f"its --targets (default: {DEFAULT_TARGETS})")
     add("--no-cost", action="store_true", help="skip measuring speed and memory, which needs an idle machine")
     add("--jobs", type=positive, default=1, metavar="N", help="runs side by side, sharing the cores")
     arguments.add_user_dir(parser)
 
 
 def run(args: Namespace) -> None:
+    arguments.refuse_idle_options(args, {"context_targets": ("--context", args.context)})
     arguments.import_user_dir(args)
 
     from alibi_plugin.data.corpus import read_split
+    from alibi_plugin.evaluation.passages import Passages
     from alibi_plugin.experiments.compare import Comparison, Run
     from alibi_plugin.experiments.figures import print_report, write_report
 
@@ -50,36 +55,47 @@ def run(args: Namespace) -> None:
     if not set(repeated) <= set(methods):
         raise UserError("--repeat names a method that --positions does not; add it there")
     runs = [
-        Run(*method, seed, args.out)
+        Run(position, length, seed, args.out, scored_with)
         for seed in args.seeds
-        for method in (methods if seed == args.seeds[0] else repeated)
+        for position, length, scored_with in (methods if seed == args.seeds[0] else repeated)
     ]
     lengths = args.lengths or [args.train_length << step for step in range(6)]
     sliding_lengths = args.sliding_lengths or [args.train_length << step for step in range(3)]
-    for _, length in methods:
+    for _, length, _ in methods:
         budget.check(length)
     for length in (*lengths, *sliding_lengths):
         check_length(length, "each length")
     if args.sliding_tokens < 0:
         raise UserError("--sliding-tokens can't be negative; use 0 for none")
-    read_split(args.data, args.split)  # a missing split should not wait until after training
+    text = read_split(args.data, args.split)  # a missing or short split should not wait until after training
+    targets = args.context_targets or DEFAULT_TARGETS if args.context else 0
+    if targets:
+        Passages.of(text, None, [*lengths, *(run.length for run in runs)], 1)
 
-    comparison = Comparison(
-        budget, list(dict.fromkeys(runs)), lengths, sliding_lengths, args.sliding_tokens, args.split, not args.no_cost
-    )
+    unique, cost = list(dict.fromkeys(runs)), not args.no_cost
+    comparison = Comparison(budget, unique, lengths, sliding_lengths, args.sliding_tokens, args.split, cost, targets)
     outcomes = comparison.carry_out(args.jobs, cores())
     written = write_report(outcomes, args.out)
     print_report(outcomes)
     print("Wrote", ", ".join(map(str, written)))
 
 
-def _method(entry: str, default_length: int) -> tuple[str, int]:
+def _method(entry: str, default_length: int) -> tuple[str, int, tuple[str, ...]]:
+    """What to train, at which length, and what to change when it is scored."""
+    from alibi_plugin.evaluation.protocol import ROPE_SCALINGS
+    from alibi_plugin.experiments.compare import SCORING_PARTS
     from alibi_plugin.network.variant import Variant
+    from alibi_plugin.positions import Rotary, position_class
 
     name, at, length = entry.partition("@")
     if at and not length.isdecimal():
         raise UserError(f"{entry!r} has no length after its @; write it as in sinusoidal@128")
-    return str(Variant.parse(name)), int(length) if at else default_length
+    parts = name.split("+")
+    variant = Variant.parse("+".join(part for part in parts if part not in SCORING_PARTS), also=SCORING_PARTS)
+    method, scalings = position_class(variant.position), set(parts) & set(ROPE_SCALINGS)
+    if len(scalings) > issubclass(method, Rotary) or ("interpolate-slopes" in parts and not method.has_slopes):
+        raise UserError(f"{entry!r} can't be scored so; rotary takes one rope scaling, and alibi interpolate-slopes")
+    return str(variant), int(length) if at else default_length, tuple(part for part in SCORING_PARTS if part in parts)
 
 
 def _train_flags(args: Namespace) -> tuple[str, ...]:

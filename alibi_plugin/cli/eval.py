@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError, flag
-from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES, Protocol
+from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES
 
 if TYPE_CHECKING:
     from alibi_plugin.evaluation.details import Scored
@@ -23,21 +23,21 @@ def add_arguments(parser: ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
     mode("--stream", action="store_true", help="one pass, with each layer seeing the last LENGTH tokens")
-    add("--interpolate-slopes", action="store_true", help="multiply ALiBi's slopes by training length ÷ length")
     add("--first-tokens", type=arguments.positive, metavar="N", help="score only the first N tokens")
     add("--json", type=Path, metavar="F", help="write the results here, row by row")
     add("--plot", type=Path, metavar="F", help="plot perplexity against length (.png, .svg or .pdf)")
     add("--position-plot", type=Path, metavar="F", help="plot loss against position in the longest window")
     add("--token-log-probs", type=Path, metavar="F", help="write each token's log-probability as Parquet")
     add("--per-document", type=Path, metavar="F", help="write each document's loss (.json, .jsonl, .csv or .parquet)")
-    add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
-    arguments.add_model_options(parser)
+    arguments.add_scoring_options(parser, "choosing the cache's settings")
 
 
 def run(args: Namespace) -> None:
     """If it is interrupted, the table and the JSON hold the rows that finished."""
-    protocol = Protocol(args.lengths, args.stride, args.stream, args.interpolate_slopes, args.max_tokens)
-    source = replace(arguments.source(args), first_tokens=args.first_tokens)
+    protocol = arguments.protocol(args, lengths=args.lengths, stride=args.stride, stream=args.stream)
+    if args.other_text and not protocol.chooses_cache:
+        raise UserError("--other-text is only for choosing the settings of --cache; drop it")
+    source = replace(arguments.source(args), first_tokens=args.first_tokens, other_text=args.other_text)
     arguments.check_files([(flag(name), getattr(args, name)) for name in _OUTPUTS], args.path, source.paths())
     arguments.import_user_dir(args)
 

@@ -35,5 +35,5 @@ def run(args: Namespace) -> None:
     inspection = inspect_model(network, model.codec.symbols, text.ids, length, args.windows)
     write_report(provenance(model.checkpoint, text) | inspection, args.out)
     print(f"The nearest {inspection['receptive_field']} of {length} tokens hold 99% of the last prediction's gradient.")
-    print("That shows what it is sensitive to, not what helps it; for that, run `alibi-lm eval --stride 1`.")
+    print("That shows what it is sensitive to, not what helps it; for that, run `alibi-lm context`.")
     print(f"Wrote {args.out / PAGE}")

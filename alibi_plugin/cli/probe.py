@@ -3,12 +3,12 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias
+from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias, probe_recall
 from alibi_plugin.errors import UserError
 from alibi_plugin.output.files import write_findings
 from alibi_plugin.workers import cores
 
-_PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes}
+_PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes, "recall": probe_recall}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -17,7 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         probe = probes.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(probe)
         add = probe.add_argument
-        add("--preset", default="small", choices=("small", "paper"), help="where defaults come from")
+        if module is not probe_recall:
+            add("--preset", default="small", choices=("small", "paper"), help="where defaults come from")
         add("--seeds", "--seed", type=arguments.numbers, metavar="1,2,3", help="one run for each")
         add("--test-size", "--test_size", type=arguments.positive, metavar="N", help="sequences in each test set")
         add("--workers", type=arguments.positive, default=cores(), metavar="N", help="runs side by side")

@@ -19,6 +19,9 @@ from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
+_MOST_OTHER_TOKENS = 2**20
+_PASSAGE = 64
+
 Data = str | PathLike[str]  # a folder, or shards with colons between them
 
 
@@ -30,6 +33,7 @@ class Source:
     encoding: str | None = None
     column: str = DEFAULT_COLUMN
     first_tokens: int | None = None
+    other_text: Path | None = None
 
     def vocabulary(self) -> Vocabulary | None:
         return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
@@ -43,10 +47,34 @@ class Source:
             check_encoding(self.encoding)
         return TextCodec(vocabulary).read_file(self.text, self.encoding, self.column, self.first_tokens)
 
+    def other_tokens(self, vocabulary: Vocabulary, scored: TokenStream, least: int) -> TokenStream | None:
+        """Text to choose settings on, or for a control: `other_text`, else the first split that is not the scored text.
+
+        The test split is never taken, so that it stays untouched.
+        """
+        if self.other_text is not None:
+            other = replace(self, text=self.other_text, first_tokens=_MOST_OTHER_TOKENS).tokens(vocabulary)
+            if _overlap(other.ids, scored.ids):
+                raise UserError(f"--other-text {self.other_text} repeats much of {scored.name}; give another text")
+            return other
+        present = {path.stem for path in corpus_files(self.data) if path.suffix == ".idx"} if self.data else set()
+        splits = [each for each in ("valid", "train") if each in present and (self.text or each != self.split)]
+        texts = (read_split(self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
+        others = [each for each in texts if not _overlap(each.ids, scored.ids)]
+        return max(others, key=lambda each: min(len(each.ids), least), default=None)
+
     def paths(self) -> list[Path]:
         """What an output must not replace. All that lies in a folder of text would be read the next time."""
-        texts = [self.text, *paths_in(self.text, set())] if self.text else []
+        texts = [path for text in (self.text, self.other_text) if text for path in (text, *paths_in(text, set()))]
         return [*texts, *(corpus_files(self.data) if self.data else [])]
+
+
+def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether over a fifth of the shorter text's passages, of those sampled, are in the longer one too."""
+    shorter, longer = (each.astype("<u4").tobytes() for each in sorted((a, b), key=len))
+    size = min(len(shorter), 4 * _PASSAGE)
+    starts = np.linspace(0, (len(shorter) - size) // 4, 20).astype(int) * 4
+    return sum(shorter[start : start + size] in longer for start in starts) > len(starts) / 5
 
 
 def shards(data: Data) -> list[Path]:

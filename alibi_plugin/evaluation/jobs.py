@@ -1,8 +1,8 @@
 """Several checkpoints on one text, each compared with the first."""
 
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +10,12 @@ import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.data.corpus import Source
+from alibi_plugin.evaluation.context import ContextResult, context_rows, paired_on_targets
+from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
-from alibi_plugin.evaluation.results import Result
-from alibi_plugin.evaluation.sweep import Sweep, check_scorable, check_text, paired
+from alibi_plugin.evaluation.results import Result, Row
+from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text, paired
 from alibi_plugin.options import ModelOptions
 from alibi_plugin.text.codec import TokenStream
 
@@ -24,25 +26,44 @@ logger = logging.getLogger(__name__)
 class Job:
     checkpoint: Checkpoint
     tokens: TokenStream
+    other: TokenStream | None = None  # for the cache's settings, and for controls
 
     def has_same_tokens(self, other: "Job") -> bool:
         same_words = self.checkpoint.vocabulary.symbols == other.checkpoint.vocabulary.symbols
         return same_words and np.array_equal(self.tokens.ids, other.tokens.ids)
 
+    def sweep(self, protocol: Protocol, options: ModelOptions, ranks: Ranks) -> Sweep:
+        """It alone holds the network, which so leaves the device before the next one comes."""
+        network = self.checkpoint.network(**options.changes).to(ranks.device, getattr(torch, options.dtype))
+        return Sweep(self.checkpoint, network, self.tokens, protocol, ranks, ranks.rank == 0, self.other)
 
-def checked_jobs(paths: list[Path], position: str | None, source: Source, protocol: Protocol) -> list[Job]:
+
+def checked_jobs(
+    paths: list[Path], position: str | None, source: Source, protocol: Protocol, needs_other: bool = False
+) -> list[Job]:
     """Reads every checkpoint and the text before any is scored, so that a mistake costs no time."""
     vocabulary = source.vocabulary()
     jobs: list[Job] = []
     for path in dict.fromkeys(paths):
         checkpoint = Checkpoint.open(path, position, vocabulary)
         check_scorable(checkpoint, protocol)
-        alike = [job.tokens for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files]
-        jobs.append(Job(checkpoint, alike[0] if alike else source.tokens(checkpoint.vocabulary)))
+        alike = [job for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files]
+        jobs.append(
+            replace(alike[0], checkpoint=checkpoint) if alike else job_for(checkpoint, source, protocol, needs_other)
+        )
         check_text(checkpoint, jobs[-1].tokens)
+    check_rope_scaling([job.checkpoint for job in jobs], protocol)
     if not all(job.has_same_tokens(jobs[0]) for job in jobs[1:]):
         logger.warning("these models have different vocabularies, so compare bits per byte, not perplexities")
     return jobs
+
+
+def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_other: bool = False) -> Job:
+    tokens = source.tokens(checkpoint.vocabulary)
+    if not (needs_other or protocol.chooses_cache):
+        return Job(checkpoint, tokens)
+    longest = max(protocol.lengths_for(checkpoint.config.tokens_per_sample))
+    return Job(checkpoint, tokens, source.other_tokens(checkpoint.vocabulary, tokens, least=longest))
 
 
 def scored_rows(
@@ -50,11 +71,25 @@ def scored_rows(
 ) -> Iterator[tuple[Result, Job]]:
     first_rows: dict[int, Result] = {}
     for job in jobs:
-        network = job.checkpoint.network(**options.changes).to(ranks.device, getattr(torch, options.dtype))
-        for row in Sweep(job.checkpoint, network, job.tokens, protocol, ranks, show_progress=ranks.rank == 0):
-            if job is jobs[0]:
-                first_rows[row.length] = row
-            elif row.length in first_rows and job.has_same_tokens(jobs[0]):
-                row = paired(row, first_rows[row.length])
-            yield row, job
-        del network  # before the next one takes its place on the device
+        for row in job.sweep(protocol, options, ranks):
+            yield _beside_first(row, job, jobs[0], first_rows, paired), job
+
+
+def context_results(
+    jobs: list[Job], protocol: Protocol, targets: int, options: ModelOptions, ranks: Ranks
+) -> Iterator[ContextResult]:
+    """All models get the first one's lengths, and with that its targets."""
+    lengths = sorted(protocol.lengths_for(jobs[0].checkpoint.config.tokens_per_sample))
+    passages = [Passages.of(job.tokens, job.other, lengths, targets) for job in jobs]
+    first_rows: dict[int, ContextResult] = {}
+    for job, own in zip(jobs, passages, strict=True):
+        for row in context_rows(job.sweep(replace(protocol, lengths=lengths), options, ranks), own):
+            yield _beside_first(row, job, jobs[0], first_rows, paired_on_targets)
+
+
+def _beside_first(row: Row, job: Job, first: Job, first_rows: dict[int, Row], pair: Callable[[Row, Row], Row]) -> Row:
+    if job is first:
+        first_rows[row.length] = row
+    elif row.length in first_rows and job.has_same_tokens(first):
+        return pair(row, first_rows[row.length])
+    return row

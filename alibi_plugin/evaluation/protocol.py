@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from alibi_plugin.errors import UserError, check_length
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
+DEFAULT_TARGETS = 2**14  # of `alibi-lm context`
+ROPE_SCALINGS = ("linear", "ntk", "yarn")
 
 
 @dataclass(frozen=True)
@@ -15,6 +17,9 @@ class Protocol:
     stream: bool = False
     interpolate_slopes: bool = False
     batch_tokens: int | None = None  # by default what fits the device
+    rope_scaling: str | None = None
+    cache: bool = False
+    cache_settings: tuple[float, float] | None = None  # sharpness and share; by default chosen on other text
 
     def __post_init__(self) -> None:
         if self.stream and self.stride is not None:
@@ -26,6 +31,18 @@ class Protocol:
             raise UserError("--lengths is empty; give numbers such as 64,256,1024")
         for length in self.lengths or ():
             self._check(length)
+        if self.rope_scaling not in (None, *ROPE_SCALINGS):
+            raise UserError(f"unknown --rope-scaling {self.rope_scaling!r}; choose from {', '.join(ROPE_SCALINGS)}")
+        if self.cache_settings is not None:
+            sharpness, share = self.cache_settings
+            if not self.cache:
+                raise UserError("--cache-settings does nothing without --cache; add that, or drop it")
+            if not (0 <= sharpness <= 1000 and 0 <= share < 1):
+                raise UserError("--cache-settings needs a sharpness from 0 to 1000 and a share under 1, as in 15,0.2")
+
+    @property
+    def chooses_cache(self) -> bool:
+        return self.cache and self.cache_settings is None
 
     def lengths_for(self, train_length: int) -> list[int]:
         """A small stride is costly, so with any stride the default is the training length alone."""

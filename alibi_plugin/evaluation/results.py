@@ -1,9 +1,10 @@
 """One row of results, and the files that hold them."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -36,12 +37,22 @@ class Result:
     word_perplexity: float | None = None
     bits_per_byte: float | None = None
     unknown_rate: float | None = None
-    loss_by_position: list[dict[str, float]] = field(default_factory=list, repr=False)
+    loss_by_position: list[dict[str, Any]] = field(default_factory=list, repr=False)
     note: str = ""
     losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's; not in the JSON
     seed: int | None = None  # of the training run
     checkpoint_sha256: str | None = None
     data_sha256: str | None = None  # of the scored ids, stored as in a .bin file
+    variant: str = ""  # the position method with its options and the model's switches, as in alibi+pointer
+    rope_scaling: str | None = None
+    cache: dict[str, Any] | None = None  # its sharpness and share, and the text that they were chosen_on
+
+    @property
+    def method(self) -> str:
+        """The model, and all that was changed to score it."""
+        changes = {f"window {self.attention_window}": self.attention_window, "interpolated": self.interpolated_slopes}
+        given = {**changes, str(self.rope_scaling): self.rope_scaling, "cache": self.cache}
+        return ", ".join([self.variant or self.position, *(name for name, value in given.items() if value)])
 
     @property
     def beyond_text(self) -> bool:
@@ -55,23 +66,30 @@ class Result:
         return "non-overlapping" if self.stride == self.length else f"stride {self.stride}"
 
     def as_json(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.name != "losses"} | {
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare} | {
             "mode": self.mode,
             "beyond_text": self.beyond_text,
         }
 
 
-def write_results(path: Path, results: list[Result], complete: bool = True, **more: Any) -> None:
+Row = TypeVar("Row", bound=Result)
+
+
+def write_results(path: Path, results: Sequence[Result], complete: bool = True, **more: Any) -> None:
     rows = [result.as_json() for result in results]
     write_findings(path, {"format_version": FORMAT_VERSION, "complete": complete, "results": rows, **more})
 
 
 def read_results(path: Path) -> list[Result]:
+    return read_rows(path, Result)
+
+
+def read_rows(path: Path, kind: type[Row]) -> list[Row]:
     content = json.loads(path.read_bytes())
     if content["format_version"] > FORMAT_VERSION:
         raise UserError(f"{path} comes from a later release; upgrade this one")
-    names = {each.name for each in fields(Result)}
+    names = {each.name for each in fields(kind)}
     rows = [{name: value for name, value in row.items() if name in names} for row in content["results"]]
     for row in rows:
-        row |= {name: tuple(row[name]) for name in ("interval", "ratio_interval") if row[name]}
-    return [Result(**row) for row in rows]
+        row |= {name: tuple(value) for name, value in row.items() if name.endswith("interval") and value}
+    return [kind(**row) for row in rows]

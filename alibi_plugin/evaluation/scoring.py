@@ -1,5 +1,6 @@
 """Each token's loss, in sliding windows or in one stream."""
 
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -7,8 +8,8 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.evaluation.ranks import Ranks
-from alibi_plugin.evaluation.windows import plan_windows
-from alibi_plugin.network import DecodingState, Transformer
+from alibi_plugin.evaluation.windows import Windows, plan_windows
+from alibi_plugin.network import DecodingState, Prediction, Transformer
 from alibi_plugin.options import EOS
 from alibi_plugin.output.progress import Advance
 
@@ -34,11 +35,33 @@ def window_losses(
 ) -> np.ndarray:
     """(tokens,) nats. Ranks take the batches in turn."""
     losses = _zeros(decoder, len(ids))
-    for windows in islice(plan_windows(len(ids), length, stride, batch_tokens), ranks.rank, None, ranks.size):
+    batches = islice(plan_windows(len(ids), length, stride, batch_tokens), ranks.rank, None, ranks.size)
+    for targets, prediction, target in window_predictions(decoder, ids, batches):
+        losses[targets] = prediction.nll(target).flatten()
+        advance(target.numel() * ranks.size)
+    return ranks.total(losses).numpy()
+
+
+def window_predictions(
+    decoder: Transformer, ids: np.ndarray, batches: Iterable[Windows]
+) -> Iterator[tuple[slice, Prediction, Tensor]]:
+    """For each batch: its targets' places in the text, the prediction, and those (B, scored) targets."""
+    for windows in batches:
         inputs = _inputs(decoder, ids, windows.inputs).unfold(0, windows.width, windows.scored)  # (B, T)
         target = _on_device(decoder, ids[windows.targets]).view(windows.count, -1)
-        losses[windows.targets] = decoder.predict(inputs, last=windows.scored).nll(target).flatten()
-        advance(windows.count * windows.scored * ranks.size)
+        yield windows.targets, decoder.predict(inputs, last=windows.scored), target
+
+
+@torch.inference_mode()
+def row_losses(
+    decoder: Transformer, rows: np.ndarray, scored: int, batch_tokens: int, ranks: Ranks, advance: Advance
+) -> np.ndarray:
+    """(N, scored) nats of the last tokens of (N, T + 1) separate texts."""
+    losses = _zeros(decoder, len(rows) * scored).view(-1, scored)
+    for part in _parts(0, len(rows), max(1, batch_tokens // (rows.shape[1] - 1)))[ranks.rank :: ranks.size]:
+        tokens = _on_device(decoder, rows[part])
+        losses[part] = decoder.predict(tokens[:, :-1], last=scored).nll(tokens[:, -scored:])
+        advance(len(tokens) * ranks.size)
     return ranks.total(losses).numpy()
 
 

@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.evaluation.adapting import adapted, chosen_cache, rope_scaling
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result
@@ -19,10 +21,12 @@ from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval,
 from alibi_plugin.evaluation.windows import context_sizes
 from alibi_plugin.network import Transformer
 from alibi_plugin.network.packing import check_marked
+from alibi_plugin.network.variant import Variant
 from alibi_plugin.options import UNK
 from alibi_plugin.output.files import printable
 from alibi_plugin.output.progress import progress
 from alibi_plugin.positions import position_class
+from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.text.codec import TokenStream
 
 
@@ -37,6 +41,12 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
         raise UserError(f"--stream needs relative positions, and {path} is {config.position}; use --stride instead")
     if protocol.interpolate_slopes and not method.has_slopes:
         raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
+
+
+def check_rope_scaling(checkpoints: list[Checkpoint], protocol: Protocol) -> None:
+    methods = [position_class(each.config.position) for each in checkpoints]
+    if protocol.rope_scaling and not any(issubclass(method, Rotary) for method in methods):
+        raise UserError(f"{checkpoints[0].path} is {checkpoints[0].config.position}, not rotary; drop --rope-scaling")
 
 
 def check_text(checkpoint: Checkpoint, stream: TokenStream) -> None:
@@ -66,42 +76,58 @@ class Sweep:
     protocol: Protocol
     ranks: Ranks
     show_progress: bool = False
+    other: TokenStream | None = None  # the text on which a cache's settings are chosen
 
     def __iter__(self) -> Iterator[Result]:
+        for row in self.empty_rows():
+            yield row if row.note else self._scored(row)
+
+    def empty_rows(self) -> Iterator[Result]:
+        """One for each length. Those that the model can't take have a note."""
         config, origins = self.decoder.config, provenance(self.checkpoint, self.stream)
         for length in self.protocol.lengths_for(config.tokens_per_sample):
             row = Result(
                 **origins,
                 position=config.position,
+                variant=str(Variant.of(config)),
                 train_length=config.tokens_per_sample,
                 length=length,
                 stride=self.protocol.stride_at(length),
                 dtype=str(self.decoder.dtype).removeprefix("torch."),
                 attention_window=config.attention_window,
                 interpolated_slopes=self.protocol.interpolate_slopes,
+                rope_scaling=rope_scaling(self.decoder, self.protocol),
             )
             try:
                 self.decoder.check_length(length)
             except UserError as refusal:
-                yield replace(row, note=str(refusal))
-            else:
-                yield self._scored(row)
+                row = replace(row, note=str(refusal))
+            yield row
 
-    def _scored(self, row: Result) -> Result:
-        tokens, started = len(self.stream.ids), time.perf_counter()
-        losses = self._losses(row)
-        seconds = time.perf_counter() - started
-        total = float(losses.sum(dtype=np.float64))
-        if perplexity(total, tokens) is None:
-            remedy = "the model has diverged" if row.dtype == "float32" else "try --dtype float32"
-            raise UserError(f"{row.checkpoint} gives no finite perplexity at length {row.length}; {remedy}")
-        size, notes = self.stream.spelt_size, []
-        if row.length > tokens:
-            notes.append(f"the text has only {tokens:,} tokens, so no window is {row.length:,} long")
-        if size != self.stream.size:
-            notes.append("bits per byte and perplexity per word are withheld, since unknown tokens would flatter them")
-        elif size and not self.checkpoint.codec.tokenizer.lossless:
-            notes.append("the tokenizer drops some text, such as repeated spaces, which flatters bits per byte")
+    @contextmanager
+    def ready_for(self, row: Result) -> Iterator[tuple[Result, int]]:
+        """Adapts the model to the row's length. Yields the row with its cache's settings, and the tokens in a batch."""
+        # GPUs differ in free memory, and ranks that cut different batches would score some tokens twice.
+        batch_tokens = self.ranks.least(self.protocol.batch_tokens or batch_tokens_for(self.decoder))
+        with out_of_memory_advice("--max-tokens" if batch_tokens > row.length else "--lengths"):
+            other = self.other if self.protocol.chooses_cache else None
+            cache = chosen_cache(self.decoder, self.protocol, row.length, other, batch_tokens)
+            if cache is not None:
+                settings = {"sharpness": cache.sharpness, "share": cache.share}
+                row = replace(row, cache=settings | {"chosen_on": other and printable(other.name)})
+            if self.protocol.chooses_cache and other is None:
+                row = replace(row, note="the cache has its default settings; to choose them, give --other-text")
+            with adapted(self.decoder, self.protocol, row.length, cache):
+                yield row, batch_tokens
+
+    def _scored(self, empty: Result) -> Result:
+        tokens = len(self.stream.ids)
+        with self.ready_for(empty) as (row, batch_tokens):
+            started = time.perf_counter()
+            losses = self._losses(row, batch_tokens)
+            seconds = time.perf_counter() - started
+        check_finite(row, losses)
+        total, size = float(losses.sum(dtype=np.float64)), self.stream.spelt_size
         return replace(
             row,
             tokens=tokens,
@@ -113,25 +139,31 @@ class Sweep:
             bits_per_byte=bits_per_byte(total, size),
             unknown_rate=float(np.mean(self.stream.ids == UNK)),
             loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
-            note="; ".join(notes),
+            note="; ".join(filter(None, [row.note, *self._caveats(row)])),
             losses=losses,
         )
 
-    def _losses(self, row: Result) -> np.ndarray:
+    def _caveats(self, row: Result) -> Iterator[str]:
+        tokens, size = len(self.stream.ids), self.stream.spelt_size
+        if row.length > tokens:
+            yield f"the text has only {tokens:,} tokens, so no window is {row.length:,} long"
+        if size != self.stream.size:
+            yield "bits per byte and perplexity per word are withheld, since unknown tokens would flatter them"
+        elif size and not self.checkpoint.codec.tokenizer.lossless:
+            yield "the tokenizer drops some text, such as repeated spaces, which flatters bits per byte"
+
+    def _losses(self, row: Result, batch_tokens: int) -> np.ndarray:
         decoder, ids = self.decoder, self.stream.ids
-        # GPUs differ in free memory, and ranks that cut different batches would score some tokens twice.
-        batch_tokens = self.ranks.least(self.protocol.batch_tokens or batch_tokens_for(decoder))
-        decoder.embed_positions.interpolate(max(1, row.length / row.train_length) if row.interpolated_slopes else 1)
-        try:
-            with (
-                progress(f"{row.position} at {row.length}", len(ids), self.show_progress) as advance,
-                out_of_memory_advice("--max-tokens" if batch_tokens > row.length else "--lengths"),
-            ):
-                if row.stride is None:
-                    return stream_losses(decoder, ids, row.length, batch_tokens, self.ranks, advance)
-                return window_losses(decoder, ids, row.length, row.stride, batch_tokens, self.ranks, advance)
-        finally:
-            decoder.embed_positions.interpolate(1)
+        with progress(f"{row.method} at {row.length}", len(ids), self.show_progress) as advance:
+            if row.stride is None:
+                return stream_losses(decoder, ids, row.length, batch_tokens, self.ranks, advance)
+            return window_losses(decoder, ids, row.length, row.stride, batch_tokens, self.ranks, advance)
+
+
+def check_finite(row: Result, losses: np.ndarray) -> None:
+    if perplexity(float(losses.sum(dtype=np.float64)), losses.size) is None:
+        remedy = "the model has diverged" if row.dtype == "float32" else "try --dtype float32"
+        raise UserError(f"{row.checkpoint} gives no finite perplexity at length {row.length}; {remedy}")
 
 
 def paired(row: Result, first: Result) -> Result:

@@ -8,29 +8,40 @@ import json
 import logging
 import re
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from alibi_plugin.data.corpus import MANIFEST, corpus_files
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.results import Result, read_results
+from alibi_plugin.evaluation.context import ContextResult
+from alibi_plugin.evaluation.protocol import ROPE_SCALINGS
+from alibi_plugin.evaluation.results import Result, read_results, read_rows
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.experiments.processes import Command, run_commands
 from alibi_plugin.output.files import only_writer, sha256, write_json
 
 logger = logging.getLogger(__name__)
 
+SCORING_PARTS = {"cache": ["--cache"], "interpolate-slopes": ["--interpolate-slopes"]}
+SCORING_PARTS |= {kind: ["--rope-scaling", kind] for kind in ROPE_SCALINGS}
+
+_SWEEPS = ("windows", "head_windows", "head_sliding")
 _COST_UPDATES = 60
 _COST_TOKENS = 2**15
 
 
 @dataclass(frozen=True)
 class Run:
-    position: str
+    position: str  # or the name of a variant
     length: int
     seed: int
     out: Path
+    scored_with: tuple[str, ...] = ()  # of SCORING_PARTS. Runs that differ only in these share their training.
+
+    @property
+    def name(self) -> str:
+        return "+".join([self.position, *self.scored_with])
 
     @property
     def folder(self) -> Path:
@@ -70,6 +81,7 @@ class Outcome:
     head_windows: list[Result]  # non-overlapping and
     head_sliding: list[Result]  # at stride 1, on the split's first tokens
     cost: Cost | None
+    context: list[ContextResult] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -81,6 +93,7 @@ class Comparison:
     sliding_tokens: int
     split: str
     measure_cost: bool = True
+    context_targets: int = 0  # for `alibi-lm context`
 
     def carry_out(self, jobs: int, cores: int) -> list[Outcome]:
         threads, out = max(1, cores // jobs) if jobs > 1 else None, self.runs[0].out
@@ -91,8 +104,9 @@ class Comparison:
             hashes = [[path.name, sha256(path)] for path in data]
             for run in self.runs:
                 self._check_same_settings(run, data, hashes)
-            untrained = [run for run in self.runs if not (run.folder / "trained").exists()]
-            logger.info("training %d of %d runs", len(untrained), len(self.runs))
+            trainings = {run.folder: run for run in self.runs}
+            untrained = [run for folder, run in trainings.items() if not (folder / "trained").exists()]
+            logger.info("training %d of %d runs", len(untrained), len(trainings))
             run_commands([self._training(run) for run in untrained], "training", jobs, threads)
             for run in untrained:
                 (run.folder / "trained").touch()
@@ -126,21 +140,27 @@ class Comparison:
             head = ["--first-tokens", str(self.sliding_tokens)]
             scorings["head_windows"] = self._scoring(run, self.sliding_lengths, *head)
             scorings["head_sliding"] = self._scoring(run, self.sliding_lengths, *head, "--stride", "1")
+        if self.context_targets:
+            lengths = sorted({*self.lengths, *(each.length for each in self.runs)})  # the same targets for all
+            scorings["context"] = self._scoring(run, lengths, "--targets", str(self.context_targets), command="context")
         return scorings
 
-    def _scoring(self, run: Run, lengths: list[int], *flags: str) -> Scoring:
+    def _scoring(self, run: Run, lengths: list[int], *flags: str, command: str = "eval") -> Scoring:
         # With the training length, which every method can score.
         options = ["--split", self.split, "--lengths", ",".join(map(str, sorted({*lengths, run.length}))), *flags]
+        options += [word for part in run.scored_with for word in SCORING_PARTS[part]]
         name = hashlib.sha256(" ".join(options).encode()).hexdigest()[:8]  # other options give another file
         results = run.folder / f"scores-{name}.json"
-        words = ["alibi-lm", "eval", self.budget.data, "--path", str(run.checkpoint), *options]
+        words = ["alibi-lm", command, self.budget.data, "--path", str(run.checkpoint), *options]
         words += ["--user-dir", self.budget.user_dir, "--json", str(results)]
         return Scoring(Command(words, run.folder / "eval.log"), run.checkpoint, results)
 
     def _outcome(self, run: Run) -> Outcome:
-        rows = {kind: read_results(scoring.results) for kind, scoring in self._scorings(run).items()}
-        cost = self._cost(run) if self.measure_cost and self._is_first_seed(run) else None
-        return Outcome(run, rows["windows"], rows.get("head_windows", []), rows.get("head_sliding", []), cost)
+        files = {kind: scoring.results for kind, scoring in self._scorings(run).items()}
+        windows, *head = (read_results(files[kind]) if kind in files else [] for kind in _SWEEPS)
+        context = read_rows(files["context"], ContextResult) if "context" in files else []
+        cost = self._cost(run) if self.measure_cost and self._is_first_seed(run) and not run.scored_with else None
+        return Outcome(run, windows, head[0], head[1], cost, context)
 
     def _cost(self, run: Run) -> Cost:
         path = run.folder / "cost.json"

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.evaluation import report
+from alibi_plugin.evaluation.context_report import change, plot_context
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.experiments.compare import Outcome
 from alibi_plugin.output import charts
@@ -29,6 +30,8 @@ def write_report(outcomes: list[Outcome], out: Path) -> list[Path]:
     }
     if any(outcome.head_sliding for outcome in outcomes):
         files["stride.png"] = lambda path: _plot_strides(outcomes, path)
+    if context := _series(outcomes, "context"):
+        files["context.png"] = lambda path: plot_context(context, path)
     if any(outcome.cost for outcome in outcomes):
         files["cost.png"] = lambda path: _plot_costs(outcomes, path)
     for name, write in files.items():
@@ -42,6 +45,8 @@ def print_report(outcomes: list[Outcome]) -> None:
         head = f"The first {sliding[0].tokens:,} tokens"
         _print_perplexities(f"{head}, in non-overlapping windows", outcomes, "head_windows")
         _print_perplexities(f"{head}, at stride 1", outcomes, "head_sliding")
+    if any(outcome.context for outcome in outcomes):
+        _print_context(outcomes)
     costs = [
         {"method": _label(each, outcomes)}
         | {title: number(getattr(each.cost, key) / unit) for key, title, unit in _COST_PANELS}
@@ -52,36 +57,53 @@ def print_report(outcomes: list[Outcome]) -> None:
         print("Speed and memory at the training length")
         print_table(costs)
         print()
-    report.warn_of_notes([row for each in outcomes for row in (*each.windows, *each.head_sliding) if row.tokens])
+    report.warn_of_notes(
+        [row for each in outcomes for row in (*each.windows, *each.head_sliding, *each.context) if row.tokens]
+    )
 
 
 def _label(outcome: Outcome, outcomes: list[Outcome]) -> str:
     run = outcome.run
-    return run.position if run.length == outcomes[0].run.length else f"{run.position}, trained at {run.length}"
+    return run.name if run.length == outcomes[0].run.length else f"{run.name}, trained at {run.length}"
 
 
-def _series(outcomes: list[Outcome], kind: str) -> report.Series:
-    series: report.Series = {}
+def _series(outcomes: list[Outcome], kind: str) -> dict[str, list[Any]]:
+    series: dict[str, list[Any]] = {}
     for outcome in outcomes:
         series.setdefault(_label(outcome, outcomes), []).extend(getattr(outcome, kind))
     return {label: rows for label, rows in series.items() if rows}
 
 
-def _print_perplexities(title: str, outcomes: list[Outcome], kind: str) -> None:
+def _print_context(outcomes: list[Outcome]) -> None:
+    first = outcomes[0].context[0]
+    title = f"Perplexity of the same {first.tokens:,} targets, by the length of their context"
+    _print_perplexities(title, outcomes, "context")
+    title = f"Its change from length {first.length}, in %"
+    _print_perplexities(title, outcomes, "context", lambda row: change(row.gain))
+    title = "The same in the control, where the far context is another text"
+    _print_perplexities(title, outcomes, "context", lambda row: change(row.control_gain))
+
+
+def _print_perplexities(
+    title: str, outcomes: list[Outcome], kind: str, value: Callable[[Any], float] = lambda row: row.perplexity
+) -> None:
     series = _series(outcomes, kind)
     lengths = sorted({row.length for rows in series.values() for row in rows})
     print(title)
-    print_table([{"method": label} | {str(n): _cell(rows, n) for n in lengths} for label, rows in series.items()])
+    print_table(
+        [{"method": label} | {str(n): _cell(rows, n, value) for n in lengths} for label, rows in series.items()]
+    )
     print()
 
 
-def _cell(rows: list[Result], length: int) -> str:
+def _cell(rows: list[Result], length: int, value: Callable[[Any], float]) -> str:
     rows = [row for row in rows if row.length == length]
-    values = [row.perplexity for row in rows if row.perplexity is not None and not row.beyond_text]
+    values = [value(row) for row in rows if row.perplexity is not None and not row.beyond_text]
     if not values:
         return "n/a" if rows else ""
-    deviation = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return number(statistics.mean(values), 1) + deviation
+    digits = 2 if abs(statistics.mean(values)) < 100 else 1
+    deviation = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return number(statistics.mean(values), digits) + deviation
 
 
 def _as_json(outcomes: list[Outcome]) -> dict[str, Any]:
@@ -95,7 +117,7 @@ def _as_json(outcomes: list[Outcome]) -> dict[str, Any]:
         if each.cost
     ]
     sections = {"results": rows("windows"), "first_tokens": rows("head_windows", "head_sliding"), "costs": costs}
-    return {"format_version": FORMAT_VERSION, "complete": True, **sections}
+    return {"format_version": FORMAT_VERSION, "complete": True, **sections, "context": rows("context")}
 
 
 def _plot_strides(outcomes: list[Outcome], path: Path) -> None:

@@ -44,7 +44,8 @@ class DecodingState:
         if len(authors) == len(self._authors):
             differing = (authors != self._authors).any(0).nonzero()
             first_difference = self._starts[int(differing[0])] if len(differing) else self.length
-        for cache in (*self.caches, *self.copying.values()):
+        held: list[KeyValueCache | History] = [*self.caches, *self.copying.values()]
+        for cache in held:
             cache.reorder(order, differing=self.length - first_difference)
         self._authors = torch.cat([authors, torch.arange(len(authors), dtype=torch.int32)[:, None]], dim=1)
         self._starts.append(self.length)

@@ -1,5 +1,6 @@
 """A position method with its options and the model's switches, under one name: `fox+from-alibi=true+key-shift`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,13 +19,14 @@ class Variant:
     switches: tuple[str, ...] = ()
 
     @classmethod
-    def parse(cls, name: str) -> "Variant":
+    def parse(cls, name: str, also: Iterable[str] = ()) -> "Variant":
+        """`also` names the parts that the caller takes itself, for the message."""
         position, *parts = (part.strip() for part in name.split("+"))
         options = ",".join(part for part in parts if "=" in part) or None
         parse_options(position_class(position).Options, options)
         given = {part.replace("-", "_") for part in parts if "=" not in part}
         if unknown := given - set(SWITCHES):
-            known = ", ".join(flag(each)[2:] for each in SWITCHES)
+            known = ", ".join([*(flag(each)[2:] for each in SWITCHES), *also])
             raise UserError(f"{name!r} adds {min(unknown)!r}; add the method's key=value options, or any of {known}")
         return cls(position, options, tuple(each for each in SWITCHES if each in given))
 

@@ -1,9 +1,11 @@
 """The look that all plots share."""
 
 import io
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import matplotlib
@@ -19,6 +21,8 @@ FORMATS = (".png", ".svg", ".pdf")
 # Okabe and Ito's colours, which readers with colour blindness can tell apart, and two more.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#000000", "#882255")
 MARKERS = "os^vDPX*h"
+
+Point = tuple[float, float, Sequence[float] | None]  # x, y, and the ends of y's interval
 
 _STYLE: dict[Any, Any] = {
     "axes.grid": True,
@@ -40,11 +44,11 @@ def check_plot_path(path: Path, flag: str = "--plot") -> None:
 
 
 @contextmanager
-def chart(path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2)) -> Iterator[list[Axes]]:
-    """Yields a row of axes, and saves the figure when they are drawn."""
+def chart(path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2), rows: int = 1) -> Iterator[list[Axes]]:
+    """Yields the axes, row by row, and saves the figure when they are drawn."""
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=size, dpi=130, layout="constrained")
-        yield list(figure.subplots(1, panels, squeeze=False)[0])
+        yield list(figure.subplots(rows, panels, squeeze=False).flat)
         image = io.BytesIO()
         figure.savefig(image, format=path.suffix[1:].lower())
     write_bytes(path, image.getvalue())
@@ -52,6 +56,22 @@ def chart(path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2)) -
 
 def series_style(index: int) -> dict[str, str]:
     return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def draw_curve(
+    axes: Axes, points: Iterable[Point], index: int, label: str | None = None, linestyle: str = "-", marked: bool = True
+) -> None:
+    """Points with the same x are seeds: the line is their mean, and the band holds them and all their intervals."""
+    values: dict[float, list[float]] = defaultdict(list)
+    bounds: dict[float, list[float]] = defaultdict(list)
+    for x, y, interval in points:
+        values[x].append(y)
+        bounds[x] += [y, *(interval or ())]
+    xs, style = sorted(values), series_style(index)
+    means, marker = [fmean(values[x]) for x in xs], style["marker"] if marked and linestyle == "-" else None
+    axes.plot(xs, means, label=label, linestyle=linestyle, color=style["color"], marker=marker)
+    low, high = ([of(bounds[x]) for x in xs] for of in (min, max))
+    axes.fill_between(xs, low, high, color=style["color"], alpha=0.18 if linestyle == "-" else 0.08, linewidth=0)
 
 
 def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
@@ -81,3 +101,8 @@ def plain_numbers(axes: Axes) -> None:
 
 def legend_beside(axes: Axes) -> None:
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+
+
+def legend_below(axes: Axes) -> None:
+    """Of these axes' curves, under the whole figure."""
+    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)

@@ -92,13 +92,17 @@ def _rows(
         measured = [divergences(*pair) for pair in pairs]
         estimates = {key: estimate([each[key].mean(1) for each in measured]) for key in measured[0]}
         curve_errors = [(_entropy(truth) - _entropy(each)).mean(0).abs().mean() for truth, each in pairs]
+        by_position = {
+            key: [estimate(at) for at in zip(*(each[key].T for each in measured), strict=True)] for key in estimates
+        }
         yield {
             "model": name,
             "length": length,
             **{key: each.mean for key, each in estimates.items()},
             "entropy_curve_mae_bits": torch.stack(curve_errors).mean().item(),  # in which errors can cancel
             "intervals": {key: each.interval for key, each in estimates.items()},
-            "by_position": {key: torch.cat([each[key] for each in measured]).mean(0).tolist() for key in estimates},
+            "by_position": {key: [each.mean for each in curve] for key, curve in by_position.items()},
+            "margins_by_position": {key: [each.margin for each in curve] for key, curve in by_position.items()},
         }
 
 
@@ -142,9 +146,9 @@ def plot_bayes(results: dict[str, Any], path: Path) -> None:
     with charts.chart(path, panels=2, size=(10.5, 4.2)) as all_axes:
         for axes, (key, label) in zip(all_axes, panels.items(), strict=True):
             for index, (name, row) in enumerate(longest.items()):
-                values, style = row["by_position"][key], charts.series_style(index)
-                line = "-" if name in results["parameters"] else ":"
-                axes.plot(range(1, len(values) + 1), values, line, label=name, color=style["color"])
+                curve = enumerate(zip(row["by_position"][key], row["margins_by_position"][key], strict=True), 1)
+                points = [(at, mean, (max(0, mean - margin), mean + margin)) for at, (mean, margin) in curve]
+                charts.draw_curve(axes, points, index, name, "-" if name in results["parameters"] else ":", False)
             axes.axvline(results["settings"]["train_length"], color="grey", linewidth=1)
             axes.set_yscale("symlog", linthresh=1e-3, linscale=0.3)
             axes.set(xlabel="prediction (trained up to the grey line)", ylabel=label, ylim=(0, None))

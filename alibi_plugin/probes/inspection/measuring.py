@@ -14,8 +14,8 @@ from alibi_plugin.attention.bias import distances
 from alibi_plugin.attention.reach import call_reach
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import Transformer
-from alibi_plugin.output.progress import progress
 from alibi_plugin.options import PAD
+from alibi_plugin.output.progress import progress
 from alibi_plugin.probes import flow
 from alibi_plugin.probes.inspection import MAX_INSPECTED
 

@@ -51,11 +51,7 @@ def _plot_context(inspection: dict[str, Any], path: Path) -> None:
 def _plot_heads(inspection: dict[str, Any], path: Path) -> None:
     heads = inspection["heads"]
     with charts.chart(path, size=(10, 3.2)) as (axes,):
-        names = {
-            "mean_distance": "mean distance",
-            "tokens_for_99_percent": "99% of the weight",
-            "reach": "proved reach",
-        }
+        names = {"mean_distance": "mean distance", "tokens_for_99_percent": "99% of the weight"}
         for index, (name, label) in enumerate(names.items()):
             points = [
                 (head["layer"] - 0.4 + 0.8 * head["head"] / (heads[-1]["head"] + 1), head[name]) for head in heads

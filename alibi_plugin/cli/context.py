@@ -1,0 +1,51 @@
+"""Measure what checkpoints gain from more context, on the same targets."""
+
+from argparse import ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from alibi_plugin.cli import arguments
+from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES, DEFAULT_TARGETS
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add, multiples = parser.add_argument, f"{DEFAULT_MULTIPLES[0]} to {DEFAULT_MULTIPLES[-1]}"
+    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
+    arguments.add_source(parser)
+    lengths = f"of the context; gains are over the shortest (default: {multiples} times the first's training length)"
+    add("--lengths", type=arguments.numbers, metavar="128,512", help=lengths)
+    add("--targets", type=arguments.positive, default=DEFAULT_TARGETS, metavar="N", help="spread over the text")
+    add("--json", type=Path, metavar="F", help="write the results here, row by row")
+    add("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
+    arguments.add_scoring_options(parser, "the control, and choosing the cache's settings")
+
+
+def run(args: Namespace) -> None:
+    """If it is interrupted, the table and the JSON hold the rows that finished."""
+    protocol = arguments.protocol(args, lengths=args.lengths and sorted(args.lengths))
+    source = replace(arguments.source(args), other_text=args.other_text)
+    arguments.check_files([("--json", args.json), ("--plot", args.plot)], args.path, source.paths())
+    arguments.import_user_dir(args)
+
+    from alibi_plugin.evaluation.context import ContextResult
+    from alibi_plugin.evaluation.context_report import plot_context, print_context
+    from alibi_plugin.evaluation.jobs import checked_jobs, context_results
+    from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
+    from alibi_plugin.evaluation.report import by_checkpoint
+    from alibi_plugin.evaluation.results import write_results
+
+    jobs = checked_jobs(args.path, args.position, source, protocol, needs_other=True)
+    rows: list[ContextResult] = []
+    with joined_ranks(choose_device(args.device)) as ranks:
+        try:
+            for row in context_results(jobs, protocol, args.targets, arguments.model_options(args), ranks):
+                rows += [row] if ranks.rank == 0 else []
+                if args.json and rows:
+                    write_results(args.json, rows, complete=False)
+            if args.json and rows:
+                write_results(args.json, rows)
+            if args.plot and rows:
+                plot_context(by_checkpoint(rows), args.plot)
+        finally:
+            if rows:
+                print_context(rows)

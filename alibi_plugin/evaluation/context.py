@@ -1,0 +1,130 @@
+"""Does a model gain from more context? It predicts the same targets after more and more of the text before them."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.evaluation.passages import Passages
+from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.scoring import row_losses
+from alibi_plugin.evaluation.statistics import Interval, grouped_interval, loss_by_position
+from alibi_plugin.evaluation.sweep import Sweep, check_finite
+from alibi_plugin.output.progress import progress
+
+_WINDOWS_BY_POSITION = 128
+
+Scorer = Callable[[np.ndarray, int], np.ndarray]  # (N, T + 1) rows, and how many to score of each → those nats
+
+
+@dataclass(frozen=True)
+class ContextResult(Result):
+    """docs/context.md describes the fields. Gains are in nats, over the first length on the same targets."""
+
+    gain: float | None = None
+    gain_interval: Interval | None = None
+    control_gain: float | None = None
+    control_gain_interval: Interval | None = None
+    control_data: str = ""
+    far_bigram_tokens: int = 0
+    far_bigram_nll: float | None = None
+    far_bigram_gain: float | None = None
+    far_bigram_gain_interval: Interval | None = None
+    repeat_gap: int | None = None
+    repeat_nll: float | None = None
+    repeat_gain: float | None = None  # over the same span where it is new
+    repeat_gain_interval: Interval | None = None
+    groups: np.ndarray | None = field(default=None, repr=False, compare=False)  # of `losses`
+
+    @property
+    def beyond_text(self) -> bool:
+        return False
+
+
+def context_rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
+    rows, first = list(sweep.empty_rows()), None
+    if rows[0].note:
+        raise UserError(rows[0].note)
+    longest = max(row.length for row in rows if not row.note)
+    for empty in rows:
+        if empty.note:
+            yield ContextResult(**vars(replace(empty, stride=passages.block)))
+            continue
+        with sweep.ready_for(empty) as (ready, batch_tokens):
+            score = partial(_score, sweep, ready, batch_tokens)
+            row = _same_targets(ContextResult(**vars(ready)), passages, score, first)
+            row = _repeated_span(row, passages, score)
+            row = _by_position(row, passages, score) if row.length == longest else row
+        first = row.losses if first is None else first
+        yield row
+
+
+def _score(sweep: Sweep, row: Result, batch_tokens: int, texts: np.ndarray, scored: int) -> np.ndarray:
+    with progress(f"{row.method} at {row.length}", len(texts), sweep.show_progress) as advance:
+        losses = row_losses(sweep.decoder, texts, scored, batch_tokens, sweep.ranks, advance)
+    check_finite(row, losses)
+    return losses.astype(np.float64)
+
+
+def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: np.ndarray | None) -> ContextResult:
+    losses = score(passages.windows(row.length), passages.block)
+    control = losses if first is None else score(passages.controls(row.length), passages.block)
+    first = losses if first is None else first
+    groups, far = np.broadcast_to(passages.groups[:, None], losses.shape), passages.far_bigrams
+    gains, control_gains = first - losses, first - control
+    return replace(
+        row,
+        stride=passages.block,
+        tokens=losses.size,
+        nll=float(losses.mean()),
+        perplexity=math.exp(losses.mean()),
+        interval=_exp(grouped_interval(losses, groups)),
+        gain=float(gains.mean()),
+        gain_interval=grouped_interval(gains, groups),
+        control_gain=float(control_gains.mean()),
+        control_gain_interval=grouped_interval(control_gains, groups),
+        control_data=passages.strangers_from,
+        far_bigram_tokens=int(far.sum()),
+        far_bigram_nll=float(losses[far].mean()) if far.any() else None,
+        far_bigram_gain=float(gains[far].mean()) if far.any() else None,
+        far_bigram_gain_interval=grouped_interval(gains[far], groups[far]),
+        note="; ".join(filter(None, [row.note, passages.note])),
+        losses=losses,
+        groups=groups,
+    )
+
+
+def _repeated_span(row: ContextResult, passages: Passages, score: Scorer) -> ContextResult:
+    """Only the span's second half is scored, since its first shows which span it is."""
+    repeated, new, groups = passages.repeats(row.length)
+    again, unseen = (score(rows, -(-passages.span // 2)).mean(1) for rows in (repeated, new))
+    return replace(
+        row,
+        repeat_gap=row.length + 1 - 2 * passages.span,
+        repeat_nll=float(again.mean()),
+        repeat_gain=float((unseen - again).mean()),
+        repeat_gain_interval=grouped_interval(unseen - again, groups),
+    )
+
+
+def _by_position(row: ContextResult, passages: Passages, score: Scorer) -> ContextResult:
+    windows, groups = passages.some(_WINDOWS_BY_POSITION, row.length)
+    context = np.tile(np.arange(1, row.length + 1), len(windows))
+    losses = score(windows, row.length).ravel()
+    return replace(row, loss_by_position=loss_by_position(losses, context, groups.repeat(row.length)))
+
+
+def paired_on_targets(row: ContextResult, first: ContextResult) -> ContextResult:
+    """Adds the ratio of the perplexity to the first model's. Both must have scored the same passages."""
+    if row.losses is None or first.losses is None or row.groups is None:
+        return row
+    difference = row.losses - first.losses
+    interval = _exp(grouped_interval(difference, row.groups))
+    return replace(row, ratio_to_first=math.exp(difference.mean()), ratio_interval=interval)
+
+
+def _exp(interval: Interval | None) -> Interval | None:
+    return None if interval is None else (math.exp(interval[0]), math.exp(interval[1]))

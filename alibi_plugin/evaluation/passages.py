@@ -1,0 +1,115 @@
+"""The passages on which use of context is measured. A row is T inputs and the last one's target."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import EOS
+from alibi_plugin.output.files import printable
+from alibi_plugin.text.codec import TokenStream
+
+_BLOCKS_IN_SHORTEST = 4  # so that every target has over three quarters of its window before it
+_GROUPS = 30
+_ENOUGH_DOCUMENTS = 10
+_SPAN = 32
+_SPANS = 64
+
+
+@dataclass(frozen=True)
+class Passages:
+    """N blocks of targets from all over a text, each after the longest context."""
+
+    rows: np.ndarray  # (N, longest + 1)
+    strangers: np.ndarray  # the same, from another text
+    strangers_from: str
+    groups: np.ndarray  # (N,): passages of one group, such as a document, are not independent
+    shortest: int
+    note: str
+
+    @classmethod
+    def of(cls, text: TokenStream, other: TokenStream | None, lengths: list[int], targets: int) -> "Passages":
+        shortest, longest, block = min(lengths), max(lengths), _block(min(lengths))
+        if len(text.ids) < longest + block:
+            raise UserError(
+                f"{text.name} has {len(text.ids):,} tokens, too few for {longest:,} of context; lower --lengths"
+            )
+        ends, notes = [end for _, end in text.documents], []
+        stops = _stops(ends, longest, block)
+        if not len(stops):
+            notes += [f"no document has {longest:,} tokens, so contexts run across documents"] if ends else []
+            ends, stops = [], _stops([len(text.ids)], longest, block)
+        stops = _spread(stops, -(-targets // block))
+        documents = np.searchsorted(ends, stops)
+        enough = len(set(documents)) >= _ENOUGH_DOCUMENTS
+        groups = documents if enough else np.arange(len(stops)) * _GROUPS // len(stops)
+        if other is None or len(other.ids) < longest:
+            notes.append("the control's far context is from elsewhere in the same text; for another, give --other-text")
+            strangers, origin = _far_from(text.ids, stops, longest), f"elsewhere in {text.name}"
+        else:
+            origin = other.name
+            strangers = _rows(other.ids, np.linspace(longest, len(other.ids), len(stops)).astype(int), longest)
+        return cls(_rows(text.ids, stops, longest), strangers, printable(origin), groups, shortest, "; ".join(notes))
+
+    @property
+    def block(self) -> int:
+        return _block(self.shortest)
+
+    def windows(self, length: int) -> np.ndarray:
+        return self.rows[:, -length - 1 :]
+
+    def controls(self, length: int) -> np.ndarray:
+        """As `windows`, but all that the shortest one lacks is another text."""
+        return np.hstack([self.strangers[:, -length - 1 : -self.shortest - 1], self.windows(self.shortest)])
+
+    @cached_property
+    def far_bigrams(self) -> np.ndarray:
+        """(N, block): the targets that followed their previous token before, but not within the shortest length."""
+        bigrams = self.rows[:, :-1] * (self.rows.max() + 1) + self.rows[:, 1:]
+        order = bigrams.argsort(1, kind="stable")
+        repeats = np.diff(np.take_along_axis(bigrams, order, 1)) == 0
+        since_last = np.zeros_like(order)
+        np.put_along_axis(since_last, order[:, 1:], np.diff(order) * repeats, 1)
+        return since_last[:, -self.block :] > self.shortest
+
+    @property
+    def span(self) -> int:
+        return min(_SPAN, self.block)
+
+    def repeats(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Another text between two copies of a span of ours, the same without the first copy, and their groups."""
+        chosen = _spread(np.arange(len(self.rows)), _SPANS)
+        span, filler = self.rows[chosen, -self.span :], self.strangers[chosen, -length - 1 : -self.span]
+        return np.hstack([span, filler[:, self.span :], span]), np.hstack([filler, span]), self.groups[chosen]
+
+    def some(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """Up to that many windows, and their groups."""
+        chosen = _spread(np.arange(len(self.rows)), count)
+        return self.windows(length)[chosen], self.groups[chosen]
+
+
+def _block(shortest: int) -> int:
+    return max(1, shortest // _BLOCKS_IN_SHORTEST)
+
+
+def _stops(ends: list[int], longest: int, block: int) -> np.ndarray:
+    """Where each block ends whose whole context lies in its own document."""
+    each = (np.arange(start + longest, end + 1, block) for start, end in zip([0, *ends], ends, strict=False))
+    return np.concatenate([np.zeros(0, int), *each])
+
+
+def _spread(values: np.ndarray, most: int) -> np.ndarray:
+    return values if len(values) <= most else values[(2 * np.arange(most) + 1) * len(values) // (2 * most)]
+
+
+def _rows(ids: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
+    places = stops[:, None] + np.arange(-length - 1, 0)
+    return np.where(places < 0, EOS, ids[places].astype(np.int64))  # a text follows one </s>
+
+
+def _far_from(ids: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
+    """From the middle of what each window leaves of the text, taken as a ring."""
+    rest = max(1, len(ids) - length - 1)
+    steps = (max(0, (rest - length) // 2) + np.arange(length + 1)) % rest
+    return ids[(stops[:, None] + steps) % len(ids)].astype(np.int64)

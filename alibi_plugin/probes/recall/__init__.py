@@ -1,0 +1,1 @@
+"""Key-value recall: trained at one length, and tested at longer ones."""
