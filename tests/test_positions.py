@@ -3,10 +3,13 @@ import re
 
 import pytest
 import torch
-from helpers import METHODS, ROOT, fairseq_train, random_tokens, run, small_model, train_words
+from helpers import METHODS, ROOT, evaluate, fairseq_train, random_tokens, run, small_model, train_words
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
+from alibi_plugin.evaluation.adapting import adapted
+from alibi_plugin.evaluation.protocol import Protocol
+from alibi_plugin.network import DecodingState
 from alibi_plugin.positions import POSITIONS, Position, PositionSettings, register_position
 
 CPU = torch.device("cpu")
@@ -109,3 +112,57 @@ def test_the_docs_examples_of_new_methods_train_and_score(corpus, tmp_path, exam
     assert len(re.findall(rf"{name} +16 +\d+", scored)) == 5
     with pytest.raises(UserError, match="pass the --user-dir that registers it"):
         fairseq_train(corpus, tmp_path / "again", "--position sqrt")
+
+
+@pytest.mark.parametrize("kind", ["linear", "ntk", "yarn"])
+@pytest.mark.parametrize(
+    ("size", "base", "trained", "length"), [(16, 1e4, 64, 1024), (64, 500, 512, 1300), (8, 1e4, 4, 9)]
+)
+def test_rope_scaling_gives_the_attention_scores_of_transformers(kind, size, base, trained, length):
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    rope = {"rope_type": "dynamic" if kind == "ntk" else kind, "rope_theta": base}
+    rope |= {"factor": 1.0 if kind == "ntk" else length / trained}
+    rope |= {"original_max_position_embeddings": trained} if kind == "yarn" else {}
+    limit = trained if kind == "ntk" else length
+    config = llama.LlamaConfig(
+        hidden_size=size, num_attention_heads=1, max_position_embeddings=limit, rope_parameters=rope
+    )
+    q, k = torch.randn(2, 1, 1, length, size, generator=torch.Generator().manual_seed(0))
+    halves = [torch.cat([x[..., 0::2], x[..., 1::2]], -1) for x in (q, k)]  # its pairs are half a head apart
+    theirs = llama.apply_rotary_pos_emb(*halves, *llama.LlamaRotaryEmbedding(config)(q, torch.arange(length)[None]))
+    sizes = {"decoder_embed_dim": size, "decoder_attention_heads": 1, "tokens_per_sample": trained}
+    network = small_model(position="rotary", position_options=f"base={base}", **sizes).decoder
+    with adapted(network, Protocol(rope_scaling=kind), length):
+        ours = [network.embed_positions.rotate(x, 0) for x in (q, k)]
+    torch.testing.assert_close(ours[0] @ ours[1].mT, theirs[0] @ theirs[1].mT, atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["linear", "ntk", "yarn"])
+def test_rope_scaling_changes_only_rotary_models_beyond_their_training_length(corpus, trained, tmp_path, kind):
+    words = [corpus, "--path", trained("--position rotary"), trained(), "--lengths 64,16"]
+    plain, scaled = (evaluate(tmp_path, *words, flags) for flags in ("", f"--rope-scaling {kind}"))
+    assert [a["nll"] != b["nll"] for a, b in zip(plain, scaled, strict=True)] == [True, False, False, False]
+    assert [row["rope_scaling"] for row in scaled] == [kind, kind, None, None]
+
+
+@pytest.mark.parametrize("exponent", [-9.0, -1.0, 2.0])
+@pytest.mark.parametrize("backend", ["auto", "sdpa"])
+def test_bam_keeps_its_gradients_where_its_bias_is_enormous(exponent, backend):
+    grads, tokens = [], random_tokens(2, 200)
+    for dtype, name in ((torch.float32, backend), (torch.float64, "reference"), (torch.float16, backend)):
+        network = small_model(position="bam", scalable_softmax=True, attention_backend=name).decoder.to(dtype)
+        power_law = network.layers[0].self_attn.position
+        torch.nn.init.constant_(power_law.exponent, exponent)
+        grads.append(torch.autograd.grad(network.loss(tokens, tokens) / 400, list(power_law.parameters())))
+    torch.testing.assert_close(grads[0], grads[1], atol=1e-5, rtol=1e-3, check_dtype=False)
+    torch.testing.assert_close(grads[2], grads[1], atol=5e-3, rtol=0, check_dtype=False)
+
+
+@torch.no_grad()
+def test_fox_keeps_its_nearest_keys_apart_after_a_long_stream():
+    network, tokens = small_model(position="fox", attention_window=8).decoder, random_tokens(1, 40)
+    state = DecodingState(2, 1)
+    network.features(tokens, state)
+    for cache in state.caches:
+        cache.slots["sums"].latest(8).sub_(1e7)
+    torch.testing.assert_close(network.features(tokens, state), network.features(tokens.repeat(1, 2))[:, 40:])

@@ -7,7 +7,7 @@ import re
 import subprocess
 
 import pytest
-from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, refusal, words_of
+from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, refusal, weights, words_of
 
 from alibi_plugin.experiments import compare
 
@@ -103,11 +103,11 @@ def test_the_demo_at_reduced_length(tmp_path, capsys):
     """`make demo` is the full form, whose figures the README shows."""
     alibi_lm("demo --updates 12 --out", tmp_path)
     printed, rows = capsys.readouterr().out, json.loads((tmp_path / "results.json").read_text())["results"]
-    assert [(row["position"], row["length"]) for row in rows] == [
-        (p, 64 << n) for p in ("alibi", "sinusoidal") for n in range(5)
+    assert [(row["variant"], row["length"]) for row in rows] == [
+        (p, 64 << n) for p in ("alibi", "sinusoidal", "alibi+pointer") for n in range(5)
     ]
     assert all(f"{row['perplexity']:,.1f}" in printed and row["perplexity"] < 1000 for row in rows)
-    assert printed.count("fairseq-train ") == 2
+    assert printed.count("fairseq-train ") == 3
     assert (tmp_path / "extrapolation.png").stat().st_size > 10_000
     assert "other --updates" in refusal(capsys, "demo --out", tmp_path)
 
@@ -146,6 +146,24 @@ def test_compare_resumes_after_an_interruption_and_draws_the_figures(corpus, tmp
     assert "other settings" in refusal(capsys, *words, "--updates 20")
 
 
+def test_compare_trains_a_variant_once_and_measures_its_use_of_context_with_each_scoring(corpus, tmp_path, capsys):
+    flags = "--train-length 16 --updates 10 --tokens-per-update 128 --lengths 32 --sliding-tokens 0 --no-cost"
+    variants = "--positions rotary+base=50+pointer,rotary+pointer+base=50+yarn+cache --context --context-targets 40"
+    alibi_lm("compare", corpus, "--out", tmp_path, flags, variants)
+    (checkpoint,) = tmp_path.glob("*/checkpoint_last.pt")
+    rows = json.loads((tmp_path / "results.json").read_text())["context"]
+    assert [
+        (row["variant"], row["length"], row["tokens"], row["rope_scaling"], bool(row["cache"])) for row in rows
+    ] == [
+        ("rotary+base=50+pointer", length, 40, *scoring)
+        for scoring in ((None, False), ("yarn", True))
+        for length in (16, 32)
+    ]
+    assert "decoder.pointer.sentinel.bias" in weights(checkpoint)
+    assert f"{rows[3]['perplexity']:.2f}" in capsys.readouterr().out
+    assert (tmp_path / "context.png").exists()
+
+
 def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, monkeypatch, capsys):
     commands = []
 
@@ -169,6 +187,10 @@ def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, 
     [
         ("--positions alibi,magic", "unknown position method 'magic'"),
         ("--positions alibi@100", "not a multiple of the training length"),
+        ("--positions alibi+magic", "adds 'magic'; add the method's key=value options, or any of key-shift"),
+        ("--positions alibi+yarn", "can't be scored so"),
+        ("--context", "too few for 2,048 of context"),
+        ("--context-targets 5", "does nothing without --context"),
         ("--repeat t5", "--repeat names a method"),
         ("--train-flags=--seed=3", "compare sets --seed"),
         ("--split dev", "has no split 'dev'"),

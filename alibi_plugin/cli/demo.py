@@ -1,4 +1,4 @@
-"""Train an ALiBi and a sinusoidal model on 64 tokens, and score both on up to 1,024. Needs no download."""
+"""Train sinusoidal, ALiBi and ALiBi with a pointer on 64 tokens, and score them on up to 1,024. Needs no download."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -25,6 +25,6 @@ def run(args: Namespace) -> None:
     )
     rows: dict[int, dict[str, str]] = {}
     for result in results:
-        rows.setdefault(result.length, {"length": str(result.length)})[result.position] = number(result.perplexity, 1)
+        rows.setdefault(result.length, {"length": str(result.length)})[result.method] = number(result.perplexity, 1)
     print_table(list(rows.values()), text_columns=0)
     print(f"\nWrote {args.out / RESULTS} and {args.out / PLOT}")

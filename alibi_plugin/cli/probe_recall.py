@@ -19,7 +19,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--pairs", default=8, help="to recall from each sequence", type=whole, metavar="N")
     add("--symbols", default=128, help="that keys, values and distractors are drawn from", type=whole, metavar="N")
     add("--no-key-shift", action="store_true", help="recall then takes two layers, and many more --steps")
-    for name, default in {"layers": 2, "width": 64, "heads": 4, "batch-size": 32, "steps": 700}.items():
+    for name, default in {"layers": 2, "width": 64, "heads": 4, "batch-size": 32, "steps": 1000}.items():
         add(f"--{name}", default=default, type=whole, metavar="N")
     add("--lr", type=float, default=3e-3)
 

@@ -51,7 +51,7 @@ def _copying(row: ContextResult) -> dict[str, str]:
         "far bigrams": number(row.far_bigram_tokens, 0),
         "their loss": number(row.far_bigram_nll, 3),
         "their gain": number(row.far_bigram_gain, 3),
-        "paired 95%": interval(row.far_bigram_gain_interval, 3),
+        "paired 95%": interval(row.far_bigram_gain_interval if row.gain else None, 3),
         "span's gap": number(row.repeat_gap, 0),
         "its loss": number(row.repeat_nll, 3),
         "gain over a new span": number(row.repeat_gain, 3),
@@ -80,7 +80,7 @@ def plot_context(series: Mapping[str, Sequence[ContextResult]], path: Path) -> N
             charts.draw_curve(bigrams, _points(each, "far_bigram_gain"), index)
             charts.draw_curve(span, _points(each, "repeat_gain", along="repeat_gap"), index)
         report.draw_loss_by_position(by_position, series)
-        same.set(title="The same targets (dotted: the far context is another text)", ylabel="change in perplexity, %")
+        same.set(title="The same targets (dotted: the control)", ylabel="change in perplexity, %")
         by_position.set(title="Loss by position", xlabel="position in the longest window")
         shortest = min(row.length for row in rows)
         bigrams.set(title=f"Targets whose bigram was last over {shortest} tokens back", ylabel="nats gained")

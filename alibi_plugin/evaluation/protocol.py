@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from alibi_plugin.errors import UserError, check_length
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
-DEFAULT_TARGETS = 2**14  # of `alibi-lm context`
+DEFAULT_TARGETS = 2**13  # of `alibi-lm context`
 ROPE_SCALINGS = ("linear", "ntk", "yarn")
 
 

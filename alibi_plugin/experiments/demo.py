@@ -16,7 +16,7 @@ from alibi_plugin.output.files import write_json
 logger = logging.getLogger(__name__)
 
 LENGTH = 64
-POSITIONS = ("alibi", "sinusoidal")
+POSITIONS = ("alibi", "sinusoidal", "alibi+pointer")
 RESULTS, PLOT = "results.json", "extrapolation.png"
 
 _MARKER = "demo.json"
@@ -44,9 +44,9 @@ def run_demo(out: Path, updates: int, cores: int) -> tuple[list[Result], list[Co
 
     logger.info("1/3 preparing the standard library's source")
     run_commands([] if Path(data).exists() else [prepare], "preparing")
-    logger.info("2/3 training an ALiBi and a sinusoidal model on %d tokens at a time", LENGTH)
-    run_commands(training, "training", jobs=min(2, cores), threads=min(4, max(1, cores // 2)))
-    logger.info("3/3 scoring both on windows of %s tokens", lengths)
+    logger.info("2/3 training %s on %d tokens at a time", ", ".join(POSITIONS), LENGTH)
+    run_commands(training, "training", jobs=len(training), threads=min(4, max(1, cores // len(training))))
+    logger.info("3/3 scoring them on windows of %s tokens", lengths)
     run_commands([score], "scoring")
     return read_results(out / RESULTS), [prepare, *training, score]
 

@@ -25,7 +25,8 @@ class Prediction:
         log_probs = self.softmax(self.features)
         for copier in self.copiers:
             left, copied = copier.of_words(log_probs.size(-1))
-            log_probs = torch.logaddexp(left + log_probs, copied)
+            # Not logaddexp, whose second derivative is NaN for a word that is not copied.
+            log_probs = torch.stack([left + log_probs, copied]).logsumexp(0)
         return log_probs
 
     @torch.no_grad()

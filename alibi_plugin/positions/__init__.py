@@ -21,10 +21,10 @@ POSITIONS: dict[str, type[Position]] = {
     "rotary": Rotary,
     "t5": T5,
     "kerple": Kerple,
+    "none": Position,
     "fox": Fox,
     "bam": Bam,
     "nape": Nape,
-    "none": Position,
 }
 
 

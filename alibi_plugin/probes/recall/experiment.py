@@ -21,6 +21,7 @@ FORMAT_VERSION = 1
 PASS_MARK = 0.9  # at the training length. Below it, longer lengths say nothing about the position method.
 DEPTHS = 5
 
+_GROWTH = (0.3, 0.6)  # the part of training in which the length rises
 _TEST_TOKENS_AT_ONCE = 2**14
 
 Trial = dict[int, tuple[Tensor, Tensor]]  # by length: (sequences, pairs) right answers, and their pairs' depths
@@ -50,6 +51,12 @@ class Experiment:
         for name in self.models:
             self.config(name).new_position()
 
+    def length_at(self, step: int) -> int:
+        """Among many distractors no model finds the first clue, so training begins with none and then adds them."""
+        start, stop = _GROWTH
+        grown = min(1, max(0, (step / self.schedule.steps - start) / (stop - start)))
+        return round(self.task.shortest * (self.train_length / self.task.shortest) ** grown)
+
     def config(self, name: str) -> NetworkConfig:
         sizes = {"decoder_layers": self.layers, "decoder_attention_heads": self.heads}
         sizes |= {"decoder_embed_dim": self.width, "decoder_ffn_embed_dim": 2 * self.width}
@@ -77,8 +84,8 @@ def _train_and_test(experiment: Experiment, name: str, seed: int, advance: Advan
     network, task, random = Transformer(experiment.config(name)), experiment.task, Generator().manual_seed(2 * seed)
 
     def losses() -> Iterator[Tensor]:
-        while True:
-            tokens, answers, _ = task.draw(experiment.batch, experiment.train_length, random)
+        for step in range(experiment.schedule.steps):
+            tokens, answers, _ = task.draw(experiment.batch, experiment.length_at(step), random)
             yield network.predict(tokens, last=task.pairs).loss(answers) / answers.numel()
 
     fit(network, losses(), experiment.schedule, advance)

@@ -37,9 +37,13 @@ class Recall:
     def chance(self) -> float:
         return 1 / (self.symbols - self.pairs)
 
+    @property
+    def shortest(self) -> int:
+        return 3 * self.pairs
+
     def check(self, length: int) -> None:
-        if length < 3 * self.pairs:
-            raise UserError(f"{self.pairs} pairs need {3 * self.pairs} tokens, not {length}; lower --pairs")
+        if length < self.shortest:
+            raise UserError(f"{self.pairs} pairs need {self.shortest} tokens, not {length}; lower --pairs")
 
     def draw(self, count: int, length: int, random: Generator) -> Sequences:
         alphabet = len(SPECIALS) + torch.rand(count, self.symbols, generator=random).argsort(1)

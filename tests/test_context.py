@@ -1,0 +1,164 @@
+"""`alibi-lm context`, and the intervals on its curves."""
+
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import Unjoined, alibi_lm, random_tokens, refusal, small_model
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
+
+import alibi_plugin
+from alibi_plugin.data.corpus import read_split
+from alibi_plugin.evaluation.context import ContextResult
+from alibi_plugin.evaluation.passages import Passages
+from alibi_plugin.evaluation.report import draw_perplexity
+from alibi_plugin.evaluation.results import Result, read_rows
+from alibi_plugin.evaluation.scoring import row_losses
+from alibi_plugin.evaluation.statistics import grouped_interval
+from alibi_plugin.text.codec import TokenStream
+
+EOS = 2
+
+
+def context(tmp_path, *parts):
+    alibi_lm("context", *parts, "--json", tmp_path / "context.json")
+    return json.loads((tmp_path / "context.json").read_text())["results"]
+
+
+def counting(tokens, ends=(), start=10):
+    """A text in which each token tells its place."""
+    return TokenStream("text", np.arange(start, start + tokens), documents=tuple(("", end) for end in ends))
+
+
+@settings(max_examples=60)
+@given(st.lists(st.integers(1, 120), min_size=1, max_size=14), st.integers(1, 24), st.integers(1, 400), st.booleans())
+def test_targets_are_distinct_and_inside_their_documents_and_controls_are_foreign(sizes, shortest, targets, has_other):
+    ends, longest = np.cumsum([*sizes, 150]).tolist(), 3 * shortest
+    other = counting(300, start=10_000) if has_other else None
+    passages = Passages.of(counting(ends[-1], ends), other, [shortest, longest], targets)
+    places = np.where(passages.rows == EOS, -1, passages.rows - 10)
+    assert (np.diff(places) == 1).all()
+    scored = places[:, -passages.block :]
+    assert 0 < len(set(scored.flat)) == scored.size < targets + passages.block
+    documents = np.searchsorted(ends, places[:, 1:], side="right")
+    assert (documents == documents[:, :1]).all()
+    controls = passages.controls(longest)
+    assert (controls[:, -shortest - 1 :] == passages.windows(shortest)).all()
+    assert not any(
+        set(control[: -shortest - 1]) & set(row) - {EOS} for control, row in zip(controls, passages.rows, strict=True)
+    )
+    assert ("--other-text" in passages.note) != has_other
+
+
+def test_far_bigrams_are_those_of_a_naive_search():
+    passages = Passages.of(TokenStream("text", random_tokens(900, words=12).numpy()), None, [16, 80], 10_000)
+
+    def is_far(row, at):
+        earlier = [before for before in range(1, at) if (row[before - 1], row[before]) == (row[at - 1], row[at])]
+        return bool(earlier) and at - earlier[-1] > 16
+
+    wanted = [[is_far(row, at) for at in range(77, 81)] for row in passages.rows.tolist()]
+    assert passages.far_bigrams.tolist() == wanted
+    assert 0.2 < np.mean(wanted) < 0.8
+
+
+def test_a_repeated_span_has_the_gap_that_is_reported():
+    passages = Passages.of(counting(500), counting(500, start=10_000), [16, 64], 40)
+    repeated, new, _ = passages.repeats(64)
+    assert repeated.shape == new.shape == (10, 65)
+    assert (repeated[:, :4] == repeated[:, -4:]).all()
+    assert (repeated[:, 4:] == new[:, 4:]).all()
+    assert ((new[:, 1:] < 10_000).sum(1) == 4).all()
+
+
+def test_intervals_cover_95_percent_with_few_unequal_and_correlated_groups():
+    random, groups = np.random.default_rng(0), np.repeat(np.arange(8), [5, 10, 10, 20, 20, 40, 60, 90])
+    intervals = [grouped_interval(random.normal(size=8)[groups] + random.normal(size=255), groups) for _ in range(2000)]
+    assert 0.92 < np.mean([low < 0 < high for low, high in intervals]) < 0.98
+    assert grouped_interval(np.array([1.0, 2, 6]), np.arange(3)) == pytest.approx((-3.573, 9.573), abs=1e-3)
+    assert grouped_interval(np.ones(5), np.zeros(5, int)) is None
+
+
+def test_every_figure_equals_a_naive_loop(corpus, trained, tmp_path, capsys):
+    checkpoint = trained("--pointer ")
+    rows = context(tmp_path, corpus, "--path", checkpoint, "--lengths 64,16 --targets 60 --plot", tmp_path / "a.png")
+    model = alibi_plugin.load(checkpoint).model
+    passages = Passages.of(read_split(corpus, "valid"), read_split(corpus, "train"), [16, 64], 60)
+
+    @torch.no_grad()
+    def losses(texts):
+        texts = torch.tensor(texts)
+        return -model(texts[:, :-1])[0].gather(2, texts[:, 1:, None])[..., 0].double().numpy()
+
+    short, long, control = (losses(x)[:, -4:] for x in (passages.rows[:, -17:], passages.rows, passages.controls(64)))
+    again, new = (losses(each)[:, -2:].mean() for each in passages.repeats(64)[:2])
+    wanted = {"length": 64, "tokens": 60, "nll": long.mean(), "perplexity": math.exp(long.mean()), "repeat_gap": 57}
+    wanted |= {"gain": (short - long).mean(), "control_gain": (short - control).mean(), "repeat_gain": new - again}
+    wanted |= {"far_bigram_nll": long[passages.far_bigrams].mean(), "repeat_nll": again}
+    assert {name: rows[1][name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
+    assert (rows[0]["nll"], rows[0]["gain"], rows[0]["control_gain"]) == pytest.approx((short.mean(), 0, 0), abs=1e-5)
+    assert rows[1]["gain_interval"][0] < rows[1]["gain"] < rows[1]["gain_interval"][1]
+    assert rows[1]["loss_by_position"][-1]["nll"] == pytest.approx(losses(passages.rows)[:, 32:].mean(), abs=1e-5)
+    assert f"{rows[1]['perplexity']:.2f}" in capsys.readouterr().out
+    assert (tmp_path / "a.png").stat().st_size > 10_000
+    assert read_rows(tmp_path / "context.json", ContextResult)[1].gain_interval == tuple(rows[1]["gain_interval"])
+
+
+def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_repeat(trained, tmp_path):
+    random = np.random.default_rng(0)
+    lines = [" ".join(f"w{word}" for word in random.integers(70, size=25)) for _ in range(30)]
+    (text := tmp_path / "text.txt").write_text("".join(f"{line}\n" * 4 for line in lines))
+    words = ["--text", text, "--path", trained(), "--lengths 16,64 --targets 600"]
+    blind = context(tmp_path, *words, "--attention-window 4")[1]
+    assert (blind["gain"], blind["control_gain"], blind["repeat_gain"]) == pytest.approx((0, 0, 0), abs=1e-5)
+    cached = context(tmp_path, *words, "--cache --cache-settings 30,0.5")[1]
+    assert cached["gain_interval"][0] > 0.5 > cached["control_gain_interval"][1]
+    assert cached["far_bigram_gain"] > cached["gain"]
+
+
+def test_several_models_share_the_targets_and_a_length_that_one_cannot_take_is_noted(corpus, trained, tmp_path):
+    learned = trained("--position learned")
+    rows = context(tmp_path, corpus, "--path", trained(), learned, "--targets 40 --plot", tmp_path / "a.svg")
+    assert [row["length"] for row in rows] == [16, 32, 64, 128, 256] * 2
+    assert [row["tokens"] for row in rows] == [40] * 6 + [0] * 4
+    assert rows[5]["ratio_to_first"] == pytest.approx(rows[5]["perplexity"] / rows[0]["perplexity"])
+    assert "has a table of 16 positions" in rows[6]["note"]
+
+
+def test_ranks_share_the_rows():
+    network, rows = small_model(pointer=True).decoder, random_tokens(7, 20).numpy()
+    whole, *shares = (
+        row_losses(network, rows, 3, 40, Unjoined(network.device, *rank), lambda _: None)
+        for rank in ((0, 1), (0, 2), (1, 2))
+    )
+    assert sum(shares) == pytest.approx(whole)
+
+
+def test_short_documents_are_crossed_with_a_note():
+    assert "across documents" in Passages.of(counting(90, [30, 60, 90]), None, [8, 40], 20).note
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--lengths 16,100000", "too few for 100,000 of context; lower --lengths"),
+        ("--rope-scaling yarn", "not rotary"),
+        ("--cache-settings 9,0.1", "does nothing without --cache"),
+        ("--cache --cache-settings 9", "not two numbers"),
+        ("--plot a.gif", "no known format"),
+    ],
+)
+def test_mistakes_get_one_line(corpus, trained, capsys, flags, message):
+    assert message in refusal(capsys, "context", corpus, "--path", trained(), flags)
+
+
+def test_a_curves_band_holds_the_interval_of_every_seed():
+    axes, seeds = Figure().subplots(), [(10, (9, 11)), (14, (12, 17))]
+    rows = [Result("a", "alibi", 8, 8, 8, perplexity=value, interval=bounds) for value, bounds in seeds]
+    draw_perplexity(axes, rows, 0, "alibi")
+    assert list(axes.lines[0].get_ydata()) == [12]
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {9, 17}
