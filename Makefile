@@ -25,6 +25,7 @@ benchmark: .venv/installed
 	$(BIN)/python benchmarks/language_model.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/prepare.py
+	$(BIN)/python benchmarks/variants.py
 
 test-gpu: .venv/installed-dev
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'

@@ -28,5 +28,10 @@ def estimate(by_seed: Sequence[Tensor]) -> Estimate:
     return Estimate(values.mean().item(), t_quantile(len(values) - 1) * values.std().item() / math.sqrt(len(values)))
 
 
+def estimate_curve(by_seed: Sequence[Tensor]) -> list[Estimate]:
+    """From each seed's (sequences, points) values."""
+    return [estimate(at) for at in zip(*(each.T for each in by_seed), strict=True)]
+
+
 def interval_over(seeds: Sequence[int]) -> str:
     return f"{len(seeds)} seeds" if len(seeds) > 1 else "test sequences"

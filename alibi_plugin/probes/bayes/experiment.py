@@ -15,7 +15,7 @@ from alibi_plugin.output.progress import Advance
 from alibi_plugin.positions import position_class
 from alibi_plugin.probes.bayes.learners import TRAINED_CONTROLS, Learner, Size, Transformer
 from alibi_plugin.probes.bayes.tunnels import Tunnel
-from alibi_plugin.probes.estimates import estimate, interval_over
+from alibi_plugin.probes.estimates import estimate, estimate_curve, interval_over
 from alibi_plugin.probes.fitting import Schedule, fit, run_jobs
 
 FORMAT_VERSION = 1
@@ -92,9 +92,7 @@ def _rows(
         measured = [divergences(*pair) for pair in pairs]
         estimates = {key: estimate([each[key].mean(1) for each in measured]) for key in measured[0]}
         curve_errors = [(_entropy(truth) - _entropy(each)).mean(0).abs().mean() for truth, each in pairs]
-        by_position = {
-            key: [estimate(at) for at in zip(*(each[key].T for each in measured), strict=True)] for key in estimates
-        }
+        by_position = {key: estimate_curve([each[key] for each in measured]) for key in estimates}
         yield {
             "model": name,
             "length": length,

@@ -12,7 +12,7 @@ from torch import Generator, Tensor
 from alibi_plugin.output import charts
 from alibi_plugin.output.progress import Advance
 from alibi_plugin.probes import flow
-from alibi_plugin.probes.estimates import estimate, interval_over
+from alibi_plugin.probes.estimates import estimate, estimate_curve, interval_over
 from alibi_plugin.probes.fitting import Schedule, fit, run_jobs
 from alibi_plugin.probes.position_bias.network import NetworkSettings, RetrievalNetwork
 from alibi_plugin.probes.position_bias.task import Batch, Retrieval, RetrievalSettings
@@ -37,9 +37,7 @@ def run_position_bias(experiment: Experiment, workers: int = 1) -> dict[str, Any
     jobs = [(experiment, seed) for seed in experiment.seeds]
     runs = run_jobs(_train_and_measure, jobs, experiment.schedule.steps, workers)
     estimates = {name: estimate([run[name] for run in runs]) for name in ("accuracy", "train_accuracy", *GAPS)}
-    curves = {
-        name: torch.stack([run[name] for run in runs]).mean(0).tolist() for name in runs[0] if name not in estimates
-    }
+    curves = {name: estimate_curve([run[name] for run in runs]) for name in ("sinks", "rollout")}
     return {
         "format_version": FORMAT_VERSION,
         "accuracy": estimates["accuracy"].mean,
@@ -49,7 +47,9 @@ def run_position_bias(experiment: Experiment, workers: int = 1) -> dict[str, Any
         "intervals": {name: each.interval for name, each in estimates.items()},
         "intervals_over": interval_over(experiment.seeds),
         "by_seed": [{name: run[name].float().mean().item() for name in estimates} for run in runs],
-        **curves,
+        **{name: [each.mean for each in curve] for name, curve in curves.items()},
+        **{f"uniform_{name}": runs[0][f"uniform_{name}"].tolist() for name in curves},
+        "margins": {name: [each.margin for each in curve] for name, curve in curves.items()},
         "settings": asdict(experiment),
     }
 
@@ -90,9 +90,9 @@ def measure(network: RetrievalNetwork, task: Retrieval, size: int, seed: int) ->
     network(unbiased[0], layers)
     visible = network.visible(task.settings.tokens)
     return measured | {
-        "sinks": flow.sink_scores(torch.stack(layers), visible).mean((0, 1)),
+        "sinks": flow.sink_scores(torch.stack(layers), visible).mean(0),
         "uniform_sinks": flow.uniform_sink_scores(visible),
-        "rollout": flow.rollout(layers).mean(0),
+        "rollout": flow.rollout(layers),
         "uniform_rollout": flow.rollout([visible / visible.sum(1, keepdim=True)] * len(layers)),
     }
 
@@ -111,7 +111,9 @@ def plot_position_bias(results: dict[str, Any], path: Path) -> None:
         gaps.set_ylabel("accuracy gap (above 0: the earlier wins)")
         gaps.set_title(f"accuracy {results['accuracy']:.2f}; guessing {results['chance']:.2f}")
         for axes, name, title in ((sinks, "sinks", "sink score"), (rollout, "rollout", "rollout of the query")):
-            axes.plot(results[name], marker="o", color=charts.COLOURS[0], label="trained")
+            curve = enumerate(zip(results[name], results["margins"][name], strict=True))
+            points = [(at, mean, (max(0, mean - margin), mean + margin)) for at, (mean, margin) in curve]
+            charts.draw_curve(axes, points, 0, "trained")
             axes.plot(results[f"uniform_{name}"], color="grey", linestyle="--", label="uniform attention")
             axes.set(title=title, xlabel="token (items are even, labels odd)")
             axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
