@@ -1,7 +1,9 @@
 """The one exception for mistakes that a user can mend."""
 
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 MAX_LENGTH = 2**24  # far above real use, and float32 holds every distance up to here exactly
 
@@ -22,6 +24,15 @@ def flag(name: str) -> str:
 
 def first_line(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """A library that only one of the package's extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        remedy = f"install the extra `{extra}`: pip install 'alibi-plugin[{extra}]'"
+        raise UserError(f"this needs {module}, which can't be imported ({first_line(error)[:80]}); {remedy}") from None
 
 
 @contextmanager

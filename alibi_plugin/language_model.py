@@ -1,10 +1,11 @@
 """What `alibi_plugin.load` returns."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
+from operator import eq
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
@@ -14,6 +15,7 @@ import torch
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.data.corpus import Source
 from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.evaluation.continuations import Request, answers
 from alibi_plugin.evaluation.jobs import job_for
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks, choose_device
@@ -94,6 +96,27 @@ class LanguageModel:
         tokens = [self.codec.symbols[token] for token in stream.ids]
         return Score(tokens, (-row.losses).tolist(), row.nll, row.perplexity)
 
+    def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
+        """For each (context, continuation), the summed natural log-probability of the continuation.
+
+        The two are tokenized as one text, with no </s> added. A token that spans the join counts as continuation.
+        """
+        requests = [self.request(pair) for pair in pairs]
+        self.note_unknown([each.ids[-each.scored :] for each in requests if each.scored], "continuations'")
+        self._note_blank_lines([each.ids for each in requests])
+        return [answer.log_prob for answer in answers(self.network, requests)]
+
+    def request(self, pair: tuple[str, str]) -> Request:
+        if isinstance(pair, str) or len(pair) != 2 or not all(isinstance(each, str) for each in pair):
+            raise UserError("log_likelihood takes a list of (context, continuation) strings, such as [('It', ' was')]")
+        context, whole = self.codec.prompt_ids(pair[0]), self.codec.prompt_ids(pair[0] + pair[1])
+        shared = len([*takewhile(bool, map(eq, context, whole))])
+        return Request([self.network.config.start_token, *whole], len(whole) - shared)
+
+    def note_unknown(self, texts: list[list[int]], whose: str) -> None:
+        if unknown := sum(ids.count(UNK) for ids in texts):
+            logger.warning("the model does not know %d of the %s words, and sees them as <unk>", unknown, whose)
+
     def evaluate(
         self,
         data: AnyPath | None = None,
@@ -142,20 +165,22 @@ class LanguageModel:
             return self.generate([prompt], max_new_tokens, **options)[0]
         decoding = Decoding(max_new_tokens, **options)
         prompt_ids = [self.codec.prompt_ids(each) for each in prompt]
-        if unknown := sum(ids.count(UNK) for ids in prompt_ids):
-            logger.warning("the model does not know %d of the prompt's words, and sees them as <unk>", unknown)
+        self.note_unknown(prompt_ids, "prompt's")
         self._note_blank_lines(prompt_ids)
         with out_of_memory_advice("--batch-size, --beam or --max-new-tokens"):
             new_ids = generate(self.network, prompt_ids, decoding)
-        return [self._continued(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]
+        texts = [self.continuation(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]
+        if decoding.stop_at_newline:  # a converted model's line ends are ordinary tokens, which don't stop it
+            texts = [text.partition("\n")[0] for text in texts]
+        return [before + text for before, text in zip(prompt, texts, strict=True)]
 
     def _note_blank_lines(self, texts: list[list[int]]) -> None:
         if self.network.config.document_mask and any((EOS, EOS) in pairwise(ids[:-1]) for ids in texts):
             logger.warning("this model masks documents, so it sees nothing before a blank line; remove any within one")
 
-    def _continued(self, prompt: str, prompt_ids: list[int], new_ids: list[int]) -> str:
-        """The prompt stays as typed. Both are decoded together, since the first new token may end its word."""
+    def continuation(self, prompt: str, prompt_ids: list[int], new_ids: list[int]) -> str:
+        """What to add to the prompt as typed. Both are decoded together, since the first new token may end its word."""
         before, whole = self.codec.decode(prompt_ids), self.codec.decode(prompt_ids + new_ids)
         continuation = whole[len(before) :] if whole.startswith(before) else " " + self.codec.decode(new_ids)
         dropped_space = prompt.endswith(" ") and not before.endswith(" ")
-        return prompt + (continuation.removeprefix(" ") if dropped_space else continuation)
+        return continuation.removeprefix(" ") if dropped_space else continuation

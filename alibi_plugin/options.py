@@ -10,6 +10,7 @@ SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")  # every fairseq dictionary starts 
 BOS, PAD, EOS, UNK = range(4)
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
+EXPORT_FORMATS = ("transformers", "bloom", "gguf")
 DEFAULT_DTYPE = "float32"
 DEFAULT_BACKEND = "auto"
 DEFAULT_SPLIT = "valid"

@@ -17,10 +17,12 @@ from alibi_plugin.errors import UserError, first_line, flag
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.config import ARCHITECTURE
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
+from alibi_plugin.network.variant import Variant
 from alibi_plugin.output.files import sha256, written_aside
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.vocabulary import Vocabulary
+from alibi_plugin.text.whole import codec_for, reads_whole_text
 
 if TYPE_CHECKING:
     from alibi_plugin.models import AlibiLanguageModel
@@ -50,6 +52,7 @@ class Checkpoint:
         trained = reading.trained_vocabulary(state, path) or vocabulary
         if trained is None:
             raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
+        vocabulary = None if reads_whole_text(trained) else vocabulary  # such a model gets a corpus as text
         reading.check_vocabulary(state, path, vocabulary or trained)
         if vocabulary is not None:
             trained = trained.completed_by(vocabulary)
@@ -59,9 +62,15 @@ class Checkpoint:
     def seed(self) -> int | None:
         return reading.settings(self.state, "common").get("seed")
 
+    @property
+    def labels(self) -> dict[str, Any]:
+        """What results say of the model."""
+        config, variant = self.config, str(Variant.of(self.config))
+        return {"position": config.position, "variant": variant, "train_length": config.tokens_per_sample}
+
     @cached_property
     def codec(self) -> TextCodec:
-        return TextCodec(self.vocabulary)
+        return codec_for(self.vocabulary)
 
     def network(self, **changes: Any) -> Transformer:
         """In evaluation mode, on the CPU in float32."""
@@ -85,9 +94,8 @@ class Checkpoint:
         """Writes it with our architecture and its vocabulary, for the stock commands and for fine-tuning."""
         if self.state.get("args") is not None:
             raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
-        flags = {name: value for name, value in asdict(self.config).items() if name not in NetworkConfig.NOT_FLAGS}
         converted = self.state | {
-            "cfg": dict(self.state["cfg"]) | {"model": flags | {"_name": ARCHITECTURE}},
+            "cfg": dict(self.state["cfg"]) | {"model": recorded_flags(self.config)},
             "model": self.build().state_dict(),
             "task_state": reading.make_record(self.vocabulary),
         }
@@ -107,6 +115,12 @@ class Checkpoint:
                 raise
             cause = first_line(RuntimeError(str(error).partition("\n")[2] or error))[:200]
             raise UserError(f"{self.path} does not fit --position {self.config.position} ({cause})") from None
+
+
+def recorded_flags(config: NetworkConfig) -> dict[str, Any]:
+    """As a checkpoint's model settings."""
+    flags = {name: value for name, value in asdict(config).items() if name not in NetworkConfig.NOT_FLAGS}
+    return flags | {"_name": ARCHITECTURE}
 
 
 def model_flags(state: State, path: Path, position: str | None = None) -> dict[str, Any]:

@@ -16,7 +16,10 @@ from typing import Any, NoReturn
 
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 
-SUBCOMMANDS = ("demo", "prepare", "eval", "context", "generate", "compare", "convert", "inspect", "probe")
+SUBCOMMANDS = (
+    *("demo", "prepare", "eval", "context", "generate", "compare"),
+    *("export", "convert", "harness", "inspect", "probe"),
+)
 
 _IN_ASCII = {"÷": "/", "±": "+/-", "×": "x", "−": "-", "…": "...", "√": "sqrt ", "→": "->"}
 
@@ -47,7 +50,7 @@ class _LogFormat(logging.Formatter):
 
 def main(argv: Sequence[str] | None = None) -> int:
     _print_on_any_terminal()
-    args = _parser().parse_args(argv)
+    args = _parsed(argv)
     _log_to_stderr()
     # A scheduler's SIGTERM gets the same clean-up as Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -69,6 +72,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0
+
+
+def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
+    args, others = _parser().parse_known_args(argv)
+    if "passed_on" in args:  # to another program
+        return argparse.Namespace(**vars(args) | {"passed_on": others})
+    return _parser().parse_args(argv) if others else args
 
 
 def _parser() -> argparse.ArgumentParser:

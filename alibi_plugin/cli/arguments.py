@@ -65,6 +65,11 @@ def import_user_dir(args: Namespace) -> None:
         raise UserError(f"--user-dir {args.user_dir} does not exist; check the path") from None
 
 
+def add_models(parser: ArgumentParser) -> None:
+    kinds = "checkpoints, or Hugging Face models by name or folder; each is compared with the first"
+    parser.add_argument("--path", type=Path, nargs="+", required=True, metavar="CKPT", help=kinds)
+
+
 def add_position(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--position",
@@ -135,6 +140,7 @@ def add_scoring_options(parser: ArgumentParser, other_text_is_for: str) -> None:
     add("--cache-settings", type=pair, metavar="15,0.2", help="its sharpness and share (default: chosen on other text)")
     add("--other-text", type=Path, metavar="F", help=f"for {other_text_is_for} (default: DATA's valid or train split)")
     add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
+    add("--trust-remote-code", action="store_true", help="run the code that a Hugging Face model comes with")
     add_model_options(parser)
 
 

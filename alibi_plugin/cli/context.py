@@ -10,7 +10,7 @@ from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES, DEFAULT_TARGETS
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, multiples = parser.add_argument, f"{DEFAULT_MULTIPLES[0]} to {DEFAULT_MULTIPLES[-1]}"
-    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
+    arguments.add_models(parser)
     arguments.add_source(parser)
     lengths = f"of the context; gains are over the shortest (default: {multiples} times the first's training length)"
     add("--lengths", type=arguments.numbers, metavar="128,512", help=lengths)
@@ -34,7 +34,7 @@ def run(args: Namespace) -> None:
     from alibi_plugin.evaluation.report import by_checkpoint
     from alibi_plugin.evaluation.results import write_results
 
-    jobs = checked_jobs(args.path, args.position, source, protocol, needs_other=True)
+    jobs = checked_jobs(args.path, args.position, source, protocol, True, args.trust_remote_code)
     rows: list[ContextResult] = []
     with joined_ranks(choose_device(args.device)) as ranks:
         try:

@@ -1,4 +1,4 @@
-"""Rewrite a stock or ALiBi authors' checkpoint for the stock commands and for fine-tuning."""
+"""Make one of our checkpoints from a BLOOM or MPT model, or from a stock or ALiBi authors' checkpoint."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -10,7 +10,7 @@ from alibi_plugin.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="the corpus, if no dict.txt lies beside the checkpoint")
-    add("--path", type=Path, required=True, metavar="CKPT")
+    add("--path", type=Path, required=True, metavar="CKPT", help="or a Hugging Face model's name or folder")
     add("--out", type=Path, required=True, metavar="F", help="the new checkpoint")
     arguments.add_position(parser)
 
@@ -22,8 +22,15 @@ def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
     from alibi_plugin.checkpoints.checkpoint import Checkpoint
+    from alibi_plugin.checkpoints.pretrained import is_pretrained
     from alibi_plugin.data.corpus import Source
+    from alibi_plugin.interop.importing import import_model
 
+    if is_pretrained(args.path):
+        if args.data or args.position not in (None, "alibi"):
+            raise UserError(f"{args.path} has its own tokenizer and positions; drop DATA and --position")
+        print(f"wrote {args.out}\n{import_model(args.path, args.out)}")
+        return
     checkpoint = Checkpoint.open(args.path, args.position, Source(args.data).vocabulary())
     checkpoint.save_for_plugin(args.out)
     print(f"wrote {args.out} as a {checkpoint.config.position} model; use it with --user-dir alibi_plugin")

@@ -17,7 +17,7 @@ _OUTPUTS = ("json", "plot", "position_plot", "token_log_probs", "per_document")
 
 def add_arguments(parser: ArgumentParser) -> None:
     add, multiples = parser.add_argument, f"{DEFAULT_MULTIPLES[0]} to {DEFAULT_MULTIPLES[-1]}"
-    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, compared with the first")
+    arguments.add_models(parser)
     arguments.add_source(parser)
     add("--lengths", type=arguments.numbers, metavar="64,256", help=f"default: {multiples} times the training length")
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -46,7 +46,7 @@ def run(args: Namespace) -> None:
     from alibi_plugin.evaluation.report import print_results
     from alibi_plugin.evaluation.results import write_results
 
-    jobs = checked_jobs(args.path, args.position, source, protocol)
+    jobs = checked_jobs(args.path, args.position, source, protocol, trusts_code=args.trust_remote_code)
     if args.per_document and not jobs[0].tokens.documents:
         raise UserError(f"{args.data} does not mark its documents; prepare it with --mark-documents, or use --text")
     scored: Scored = []

@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import logging
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -10,11 +11,15 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD
+from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
+from alibi_plugin.text.documents import Document
 from alibi_plugin.text.encoding import check_encoding
 from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
+from alibi_plugin.text.whole import WholeTextCodec, codec_for, reads_whole_text
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
@@ -42,10 +47,10 @@ class Source:
         if self.first_tokens is not None and self.first_tokens < 1:
             raise UserError(f"the number of first tokens must be at least 1, not {self.first_tokens}")
         if self.text is None:
-            return read_split(self.data or "", self.split, self.first_tokens)
+            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens)
         if self.encoding is not None:
             check_encoding(self.encoding)
-        return TextCodec(vocabulary).read_file(self.text, self.encoding, self.column, self.first_tokens)
+        return codec_for(vocabulary).read_file(self.text, self.encoding, self.column, self.first_tokens)
 
     def other_tokens(self, vocabulary: Vocabulary, scored: TokenStream, least: int) -> TokenStream | None:
         """Text to choose settings on, or for a control: `other_text`, else the first split that is not the scored text.
@@ -59,7 +64,7 @@ class Source:
             return other
         present = {path.stem for path in corpus_files(self.data) if path.suffix == ".idx"} if self.data else set()
         splits = [each for each in ("valid", "train") if each in present and (self.text or each != self.split)]
-        texts = (read_split(self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
+        texts = (_split_for(vocabulary, self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
         others = [each for each in texts if not _overlap(each.ids, scored.ids)]
         return max(others, key=lambda each: min(len(each.ids), least), default=None)
 
@@ -67,6 +72,21 @@ class Source:
         """What an output must not replace. All that lies in a folder of text would be read the next time."""
         texts = [path for text in (self.text, self.other_text) if text for path in (text, *paths_in(text, set()))]
         return [*texts, *(corpus_files(self.data) if self.data else [])]
+
+
+def _split_for(vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None) -> TokenStream:
+    """A model with a tokenizer of its own gets the text that the split's tokens spell."""
+    if not reads_whole_text(vocabulary):
+        return read_split(data, split, first_tokens)
+    tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
+    if (tokens.ids == UNK).any() or not (codec.tokenizer.lossless and not codec.tokenizer.pretokenized):
+        logger.warning(
+            "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
+        )
+    stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
+    documents = (Document("", [codec.decode(part.tolist())]) for part in np.split(tokens.ids, stops[:-1]))
+    stream = WholeTextCodec(vocabulary).read_documents(documents, tokens.name, first_tokens)
+    return stream if tokens.documents else replace(stream, documents=())
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:

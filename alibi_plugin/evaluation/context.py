@@ -11,7 +11,7 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.scoring import row_losses
-from alibi_plugin.evaluation.statistics import Interval, grouped_interval, loss_by_position
+from alibi_plugin.evaluation.statistics import Interval, bits_per_byte, grouped_interval, loss_by_position
 from alibi_plugin.evaluation.sweep import Sweep, check_finite
 from alibi_plugin.output.progress import progress
 
@@ -49,6 +49,7 @@ def context_rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
     if rows[0].note:
         raise UserError(rows[0].note)
     longest = max(row.length for row in rows if not row.note)
+    size = passages.size_of_targets(sweep.checkpoint.codec)
     for empty in rows:
         if empty.note:
             yield ContextResult(**vars(replace(empty, stride=passages.block)))
@@ -56,6 +57,7 @@ def context_rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
         with sweep.ready_for(empty) as (ready, batch_tokens):
             score = partial(_score, sweep, ready, batch_tokens)
             row = _same_targets(ContextResult(**vars(ready)), passages, score, first)
+            row = replace(row, bits_per_byte=bits_per_byte((row.nll or 0) * row.tokens, size))
             row = _repeated_span(row, passages, score)
             row = _by_position(row, passages, score) if row.length == longest else row
         first = row.losses if first is None else first

@@ -36,6 +36,7 @@ def _same_targets(row: ContextResult) -> dict[str, str]:
     return {
         "targets": number(row.tokens or None, 0),
         "perplexity": number(row.perplexity) or "n/a",
+        "bits/byte": number(row.bits_per_byte, 3),
         "change": _percent(row.gain),
         "paired 95%": _percent_interval(row.gain_interval),
         "control": _percent(row.control_gain),

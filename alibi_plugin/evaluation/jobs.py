@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
+from alibi_plugin.checkpoints.pretrained import Pretrained, Repository, is_pretrained
 from alibi_plugin.data.corpus import Source
 from alibi_plugin.evaluation.context import ContextResult, context_rows, paired_on_targets
 from alibi_plugin.evaluation.passages import Passages
@@ -39,13 +40,20 @@ class Job:
 
 
 def checked_jobs(
-    paths: list[Path], position: str | None, source: Source, protocol: Protocol, needs_other: bool = False
+    paths: list[Path],
+    position: str | None,
+    source: Source,
+    protocol: Protocol,
+    needs_other: bool = False,
+    trusts_code: bool = False,
 ) -> list[Job]:
     """Reads every checkpoint and the text before any is scored, so that a mistake costs no time."""
     vocabulary = source.vocabulary()
+    ours = {path: Checkpoint.open(path, position, vocabulary) for path in paths if not is_pretrained(path)}
+    shortest = next((each.config.tokens_per_sample for each in ours.values()), None)
     jobs: list[Job] = []
     for path in dict.fromkeys(paths):
-        checkpoint = Checkpoint.open(path, position, vocabulary)
+        checkpoint = ours.get(path) or Pretrained.of(Repository(path, trusts_code), shortest)
         check_scorable(checkpoint, protocol)
         alike = [job for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files]
         jobs.append(
@@ -55,7 +63,15 @@ def checked_jobs(
     check_rope_scaling([job.checkpoint for job in jobs], protocol)
     if not all(job.has_same_tokens(jobs[0]) for job in jobs[1:]):
         logger.warning("these models have different vocabularies, so compare bits per byte, not perplexities")
+        _warn_of_other_texts(jobs)
     return jobs
+
+
+def _warn_of_other_texts(jobs: list[Job]) -> None:
+    """A corpus's tokenizer may unwrap lines or drop blank ones, and --first-tokens cuts each at another place."""
+    sizes = [job.tokens.size for job in jobs if job.tokens.size]
+    if sizes and max(sizes) > 1.001 * min(sizes):
+        logger.warning("they also read different texts, of %s to %s bytes", f"{min(sizes):,}", f"{max(sizes):,}")
 
 
 def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_other: bool = False) -> Job:

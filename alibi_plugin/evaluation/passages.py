@@ -8,13 +8,14 @@ import numpy as np
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import EOS
 from alibi_plugin.output.files import printable
-from alibi_plugin.text.codec import TokenStream
+from alibi_plugin.text.codec import TextCodec, TokenStream
 
 _BLOCKS_IN_SHORTEST = 4  # so that every target has over three quarters of its window before it
 _GROUPS = 30
 _ENOUGH_DOCUMENTS = 10
 _SPAN = 32
 _SPANS = 64
+_LEAD = 8
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Passages:
     def controls(self, length: int) -> np.ndarray:
         """As `windows`, but all that the shortest one lacks is another text."""
         return np.hstack([self.strangers[:, -length - 1 : -self.shortest - 1], self.windows(self.shortest)])
+
+    def size_of_targets(self, codec: TextCodec) -> int | None:
+        """In bytes, if the tokens tell. Each block is decoded after the tokens before it, which may begin its word."""
+        parts = ((row[-self.block - _LEAD :], row[-self.block - _LEAD : -self.block]) for row in self.rows)
+        sizes = [[codec.part("", ids).spelt_size for ids in pair] for pair in parts]
+        return None if any(None in pair for pair in sizes) else int(np.subtract(*np.array(sizes).T).sum())
 
     @cached_property
     def far_bigrams(self) -> np.ndarray:

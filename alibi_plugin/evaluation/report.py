@@ -1,6 +1,7 @@
 """Results as a table and as plots."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +34,7 @@ def _cells(result: Result) -> dict[str, str]:
     return {
         "checkpoint": result.checkpoint,
         "position": result.method,
-        "trained": str(result.train_length),
+        "trained": str(result.train_length or ""),
         "length": f"{result.length}{' (beyond the text)' * result.beyond_text}",
         "stride": str(result.stride or "stream"),
         "tokens": number(result.tokens or None, 0),
@@ -63,7 +64,7 @@ def grouped(results: list[Row], label: Callable[[Row], str]) -> dict[str, list[R
 
 def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
     """Labelled by method, and by file too where that doesn't tell them apart."""
-    series = grouped(results, lambda result: f"{result.method}, trained at {result.train_length}")
+    series = grouped(results, lambda row: row.method + f", trained at {row.train_length}" * bool(row.train_length))
     if len(series) == len({result.checkpoint for result in results}):
         return series
     numbers = {name: index for index, name in enumerate(dict.fromkeys(each.checkpoint for each in results), 1)}
@@ -71,21 +72,33 @@ def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
 
 
 def plot_perplexity(series: Series, path: Path) -> None:
+    """In bits per byte instead, where the models' tokens differ."""
     rows = [row for each in series.values() for row in each]
+    scored = [row for row in rows if row.tokens]
+    in_bits = len({row.data_sha256 for row in scored}) > 1 and all(row.bits_per_byte for row in scored)
     with charts.chart(path) as (axes,):
         for index, (label, each) in enumerate(series.items()):
-            draw_perplexity(axes, each, index, label)
-        for length in {row.train_length for row in rows}:
+            (_draw_bits if in_bits else draw_perplexity)(axes, each, index, label)
+        for length in {row.train_length for row in rows if 0 < row.train_length <= max(each.length for each in rows)}:
             axes.axvline(length, color="grey", linestyle=":")
         modes = " and ".join(sorted({row.mode for row in rows}))
         charts.log_x(axes, (row.length for row in rows), f"window length in tokens ({modes})")
-        charts.wide_range_y(axes, "perplexity (lower is better)")
+        charts.wide_range_y(axes, f"{'bits per byte' if in_bits else 'perplexity'} (lower is better)")
         charts.legend_beside(axes)
 
 
 def draw_perplexity(axes: Axes, rows: Sequence[Result], index: int, label: str | None, linestyle: str = "-") -> None:
     points = [(row.length, row.perplexity, row.interval) for row in rows if row.perplexity and not row.beyond_text]
     charts.draw_curve(axes, points, index, label, linestyle)
+
+
+def _draw_bits(axes: Axes, rows: Sequence[Result], index: int, label: str) -> None:
+    points = [
+        (row.length, row.bits_per_byte, [row.bits_per_byte * math.log(each) / row.nll for each in row.interval or ()])
+        for row in rows
+        if row.bits_per_byte and row.nll and not row.beyond_text
+    ]
+    charts.draw_curve(axes, points, index, label)
 
 
 def plot_loss_by_position(series: Series, path: Path) -> None:

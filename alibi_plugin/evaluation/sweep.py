@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.checkpoints.pretrained import Pretrained
+from alibi_plugin.errors import UserError, flag, out_of_memory_advice
 from alibi_plugin.evaluation.adapting import adapted, chosen_cache, rope_scaling
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
@@ -21,7 +22,6 @@ from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval,
 from alibi_plugin.evaluation.windows import context_sizes
 from alibi_plugin.network import Transformer
 from alibi_plugin.network.packing import check_marked
-from alibi_plugin.network.variant import Variant
 from alibi_plugin.options import UNK
 from alibi_plugin.output.files import printable
 from alibi_plugin.output.progress import progress
@@ -35,6 +35,11 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
     config, path = checkpoint.config, checkpoint.path
     method = position_class(config.position)
     protocol.lengths_for(config.tokens_per_sample)
+    changes = [name for name in ("stream", "cache", "interpolate_slopes") if getattr(protocol, name)]
+    if changes and isinstance(checkpoint, Pretrained):
+        raise UserError(
+            f"{flag(changes[0])} can't change {path}, which transformers runs; drop it, or score that apart"
+        )
     if config.add_bos_token:
         raise UserError(f"{path} expects <s> before each window; score it with fairseq-eval-lm --add-bos-token")
     if protocol.stream and method.absolute:
@@ -46,7 +51,8 @@ def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
 def check_rope_scaling(checkpoints: list[Checkpoint], protocol: Protocol) -> None:
     methods = [position_class(each.config.position) for each in checkpoints]
     if protocol.rope_scaling and not any(issubclass(method, Rotary) for method in methods):
-        raise UserError(f"{checkpoints[0].path} is {checkpoints[0].config.position}, not rotary; drop --rope-scaling")
+        path, position = checkpoints[0].path, checkpoints[0].labels["position"]
+        raise UserError(f"{path} is {position}, not rotary; drop --rope-scaling")
 
 
 def check_text(checkpoint: Checkpoint, stream: TokenStream) -> None:
@@ -88,9 +94,7 @@ class Sweep:
         for length in self.protocol.lengths_for(config.tokens_per_sample):
             row = Result(
                 **origins,
-                position=config.position,
-                variant=str(Variant.of(config)),
-                train_length=config.tokens_per_sample,
+                **self.checkpoint.labels,
                 length=length,
                 stride=self.protocol.stride_at(length),
                 dtype=str(self.decoder.dtype).removeprefix("torch."),
@@ -137,7 +141,7 @@ class Sweep:
             interval=exp_mean_interval(losses),
             word_perplexity=perplexity(total, size and self.stream.words),
             bits_per_byte=bits_per_byte(total, size),
-            unknown_rate=float(np.mean(self.stream.ids == UNK)),
+            unknown_rate=0.0 if self.stream.is_spelt else float(np.mean(self.stream.ids == UNK)),
             loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
             note="; ".join(filter(None, [row.note, *self._caveats(row)])),
             losses=losses,
@@ -149,7 +153,7 @@ class Sweep:
             yield f"the text has only {tokens:,} tokens, so no window is {row.length:,} long"
         if size != self.stream.size:
             yield "bits per byte and perplexity per word are withheld, since unknown tokens would flatter them"
-        elif size and not self.checkpoint.codec.tokenizer.lossless:
+        elif size and not self.stream.is_spelt and not self.checkpoint.codec.tokenizer.lossless:
             yield "the tokenizer drops some text, such as repeated spaces, which flatters bits per byte"
 
     def _losses(self, row: Result, batch_tokens: int) -> np.ndarray:

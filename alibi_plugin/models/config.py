@@ -46,6 +46,8 @@ class AlibiConfig(TransformerLanguageModelConfig):
     qk_norm: bool = _flag("qk_norm", "RMS-normalise each head's queries and keys, with learned gains")
     key_shift: bool = _flag("key_shift", "mix a learned share of the previous token's key into each key")
     norm: str = _flag("norm", f"kind of normalisation: {', '.join(NORMS)}")
+    norm_epsilon: float = _flag("norm_epsilon", "added to the variance in each normalisation of the residual stream")
+    clip_qkv: Optional[float] = _flag("clip_qkv", "clamp queries, keys and values to ± this, as some MPT models do")
     gated_ffn: bool = _flag("gated_ffn", "gated feed-forward blocks: SwiGLU with --activation-fn silu")
     document_mask: bool = _flag("document_mask", "tokens see only their own document; needs prepare --mark-documents")
     scalable_softmax: bool = _flag("scalable_softmax", "multiply each query's scores by a learned s × ln(its keys)")

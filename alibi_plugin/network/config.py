@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from alibi_plugin.attention.backends import backend_names
 from alibi_plugin.errors import UserError, flag
-from alibi_plugin.options import DEFAULT_BACKEND
+from alibi_plugin.options import BOS, DEFAULT_BACKEND, EOS
 from alibi_plugin.positions import Position, PositionSettings, position_class
 from alibi_plugin.positions.options import parse_options
 
@@ -54,6 +54,8 @@ class NetworkConfig:
     gated_ffn: bool = False
     activation_fn: str = "relu"
     norm: str = "layer"
+    norm_epsilon: float = NORM_EPSILON
+    clip_qkv: float | None = None
     post_norm: bool = False
     no_decoder_final_norm: bool = False
 
@@ -128,6 +130,11 @@ class NetworkConfig:
         return self.kv_heads or self.heads
 
     @property
+    def start_token(self) -> int:
+        """What a text follows."""
+        return BOS if self.add_bos_token else EOS
+
+    @property
     def slopes(self) -> tuple[float, ...] | None:
         try:
             return None if self.alibi_slopes is None else tuple(map(float, self.alibi_slopes.split(",")))
@@ -143,7 +150,7 @@ class NetworkConfig:
         return {name: value for name, value in vars(self).items() if name not in self.NOT_FLAGS} | implied
 
     def new_norm(self) -> nn.Module:
-        return NORMS[self.norm](self.width, eps=NORM_EPSILON)
+        return NORMS[self.norm](self.width, eps=self.norm_epsilon)
 
     def new_position(self) -> Position:
         length = self.max_target_positions or self.tokens_per_sample + int(self.add_bos_token)
@@ -177,6 +184,9 @@ class NetworkConfig:
                 raise UserError(
                     f"{flag(whole)} {getattr(self, whole)} must be a multiple of {flag(part)} {getattr(self, part)}"
                 )
+        for name in ("norm_epsilon", "clip_qkv"):
+            if (size := getattr(self, name)) is not None and not size > 0:
+                raise UserError(f"{flag(name)} must be above 0, not {size}")
         for name in ("dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"):
             if not 0 <= getattr(self, name) < 1:
                 raise UserError(f"{flag(name)} must be at least 0 and below 1, not {getattr(self, name)}")

@@ -59,6 +59,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         width, self.head_size, self.backend = config.width, config.width // config.heads, config.attention_backend
+        self.clip = config.clip_qkv
         self.k_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.v_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.q_proj = nn.Linear(width, width)
@@ -100,6 +101,7 @@ class SelfAttention(nn.Module):
         return self.out_proj(run_attention(call, self.backend).transpose(1, 2).flatten(2))
 
     def _heads(self, x: Tensor) -> Tensor:
+        x = x if self.clip is None else x.clamp(-self.clip, self.clip)
         return x.unflatten(-1, (-1, self.head_size)).transpose(1, 2)  # (B, heads, T, D)
 
     def _with_position(

@@ -54,8 +54,7 @@ def _generate_batch(decoder: Transformer, prompts: list[list[int]], decoding: De
 
 def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: DecodingState) -> Prediction:
     """What follows each prompt's last token. Padding goes on the left, so that all end together."""
-    start = BOS if decoder.config.add_bos_token else EOS
-    rows = [torch.tensor([start, *prompt], device=decoder.device) for prompt in prompts]
+    rows = [torch.tensor([decoder.config.start_token, *prompt], device=decoder.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_value=PAD, padding_side="left")
     for part in tokens.split(max(1, _PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
         prediction = decoder.predict(part, state, last=1)

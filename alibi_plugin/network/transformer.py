@@ -133,20 +133,23 @@ class Transformer(nn.Module):
             positions, documents = positions.minimum(packing.positions), packing.documents(keys)
             if state:
                 state.packing = packing
-        x, method = self._embed(tokens, positions), self.embed_positions
+        x, method = self.embed(tokens, positions), self.embed_positions
         hidden = state.padding if state else _padding_before_tokens(padding)
         bias = shared_bias(method, keys, x)
         return x, Context(method, bias, positions, start, hidden, window, 0, observer, documents, unpacked)
 
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        """(B, T, C): the first layer's input."""
+        return self.dropout(_optionally(self.layernorm_embedding, self.unnormalised_embeddings(tokens, positions)))
+
+    def unnormalised_embeddings(self, tokens: Tensor, positions: Tensor) -> Tensor:
         if self.embed_positions.max_length is not None:
             self.check_length(int(positions.max()) + 1)
         with torch.autocast(tokens.device.type, enabled=False):  # the residual stream keeps the weights' precision
             x = self.embed_tokens(tokens) * (1.0 if self.config.no_scale_embedding else math.sqrt(self.config.width))
         x = _optionally(self.project_in_dim, _optionally(self.quant_noise, x))
-        if (added := embedded(self.embed_positions, positions)) is not None:
-            x = x + added.to(x.dtype)
-        return self.dropout(_optionally(self.layernorm_embedding, x))
+        added = embedded(self.embed_positions, positions)
+        return x if added is None else x + added.to(x.dtype)
 
     def _through_layers(
         self, x: Tensor, context: Context, state: DecodingState | None, last: int | None, hiddens: list[Tensor] | None

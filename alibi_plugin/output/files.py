@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
@@ -36,6 +37,23 @@ def written_aside(path: Path) -> Iterator[Path]:
     finally:
         if aside.is_file() or aside.is_symlink():
             aside.unlink()
+
+
+@contextmanager
+def built_aside(path: Path) -> Iterator[Path]:
+    """The same for a new file or folder, which the caller makes. After a failure nothing is left, not even parents."""
+    new_parents = [parent for parent in path.parents if not parent.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as folder:
+            yield (aside := Path(folder, path.name))
+            for file in filter(Path.is_file, Path(folder).rglob("*")):
+                sync(file)
+            aside.rename(path)
+    finally:
+        for parent in new_parents:
+            with suppress(OSError):  # it is not empty
+                parent.rmdir()
 
 
 def sync(path: Path) -> None:

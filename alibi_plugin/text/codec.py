@@ -35,11 +35,12 @@ class TokenStream:
     words: int | None = None  # of the text behind it, where that is known and its words were split
     size: int | None = None  # the same, in bytes
     documents: tuple[tuple[str, int], ...] = ()  # where they are known: each one's name and end
+    is_spelt: bool = False  # it is known that the tokens give back the very text
 
     @property
     def spelt_size(self) -> int | None:
         """`size`, unless there is an <unk>: one cheap token would then stand for any amount of text."""
-        return None if (self.ids == UNK).any() else self.size
+        return self.size if self.is_spelt or not (self.ids == UNK).any() else None
 
 
 class TextCodec:
@@ -86,7 +87,7 @@ class TextCodec:
         if self.tokenizer.pretokenized or not self.tokenizer.lossless:
             return TokenStream(name, ids)
         text = self.decode(ids.tolist())
-        return TokenStream(name, ids, _words(text), len(text.encode()))
+        return TokenStream(name, ids, count_words(text), len(text.encode()))
 
     def _stream(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
         parts, ends, tokens, words, size, continues = [np.zeros(0, np.int64)], {}, 0, 0, 0, False
@@ -114,7 +115,8 @@ def tokenize(tokenizer: Tokenizer, text: str, continues: bool = False) -> Tokeni
     tokens = tokenizer.tokenize(text, continues)
     numbers: dict[str, int] = defaultdict(count().__next__)
     ids = np.fromiter(map(numbers.__getitem__, tokens), np.uint32, len(tokens))
-    return Tokenized(list(numbers), ids, len(tokens) if tokenizer.pretokenized else _words(text), len(text.encode()))
+    words = len(tokens) if tokenizer.pretokenized else count_words(text)
+    return Tokenized(list(numbers), ids, words, len(text.encode()))
 
 
 def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:
@@ -127,5 +129,5 @@ def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:
     return np.array([EOS if symbol == LINE_END else vocabulary.ids.get(symbol, UNK) for symbol in symbols], np.int64)
 
 
-def _words(text: str) -> int:
+def count_words(text: str) -> int:
     return len(text.split()) + text.count("\n")

@@ -46,6 +46,8 @@ class Reader:
     marks_documents: bool = False  # each ends with a blank line, and has no other
     finds_articles: bool = False  # otherwise a file of WikiText is one document, which is faster
     drops_nul: bool = False  # from rows, for a download that the user can't mend
+    verbatim: bool = False  # accents stay as they are
+    added_line_end: bool = False  # to the latest document, once that has been read
     unwrapped_documents: int = 0
     odd_spaces: int = 0
 
@@ -69,7 +71,7 @@ class Reader:
         """The same for text that is already a string."""
         if "\r" in text:
             text = text.replace("\r\n", "\n").replace("\r", "\n")
-        return self._prepared(encoding.cleaned([text], name, codec), name)
+        return self._prepared(encoding.cleaned(self._noting_end([text]), name, codec), name)
 
     def report(self) -> None:
         if self.unwrapped_documents:
@@ -97,7 +99,7 @@ class Reader:
         return (row.replace("\0", "") if self.drops_nul else row) or _WIKITEXT_BLANK
 
     def _whole(self, pieces: Iterable[str], name: str, codec: str, is_wikitext: bool) -> Iterator[Document]:
-        chunks = encoding.cleaned(pieces, name, codec)
+        chunks = encoding.cleaned(self._noting_end(pieces), name, codec)
         if not (is_wikitext and (self.finds_articles or self.marks_documents)):
             yield Document(name, self._prepared(chunks, name))
             return
@@ -105,10 +107,15 @@ class Reader:
             article = f"{name}, article {number}"
             yield Document(article, self._prepared(encoding.chunks((line for _, line in lines), name), article))
 
+    def _noting_end(self, pieces: Iterable[str]) -> Iterator[str]:
+        for piece in filter(None, pieces):
+            self.added_line_end = not piece.endswith("\n")
+            yield piece
+
     def _prepared(self, chunks: Iterator[str], name: str) -> Iterator[str]:
         if self.pretokenized:
             chunks = self._checked_words(chunks, name)
-        else:
+        elif not self.verbatim:
             chunks = (unicodedata.normalize("NFC", chunk) for chunk in chunks)
         if self.unwrap != "no":
             first = next(chunks, "")

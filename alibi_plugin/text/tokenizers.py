@@ -99,11 +99,11 @@ class _Subwords(Tokenizer):
     """A library's model, which knows its pieces by number."""
 
     pretokenized, subwords = False, True
-    _pieces: Any  # each number's symbol
+    pieces: Any  # each number's symbol
 
     @cached_property
     def _ids(self) -> dict[str, int]:
-        return {piece: index for index, piece in self._pieces.items()}
+        return {piece: index for index, piece in self.pieces.items()}
 
     def symbols(self) -> list[str]:
         return list(self._ids)
@@ -113,7 +113,7 @@ class SentencePiece(_Subwords):
     name = "sentencepiece"
 
     @cached_property
-    def _processor(self) -> Any:
+    def library(self) -> Any:
         from sentencepiece import SentencePieceProcessor
 
         try:
@@ -122,20 +122,20 @@ class SentencePiece(_Subwords):
             raise UserError("the tokenizer model is not a SentencePiece model; give a .model file") from None
 
     @cached_property
-    def _pieces(self) -> dict[int, str]:
-        model = self._processor
+    def pieces(self) -> dict[int, str]:
+        model = self.library
         ids = (i for i in range(model.get_piece_size()) if not model.is_control(i))
         return {i: UNKNOWN if model.is_unknown(i) else _symbol(model.id_to_piece(i), i) for i in ids}
 
     def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
-        return ([self._pieces[i] for i in ids] for ids in self._processor.encode(lines, num_threads=1))
+        return ([self.pieces[i] for i in ids] for ids in self.library.encode(lines, num_threads=1))
 
     def detokenize(self, symbols: list[str]) -> str:
-        return self._processor.decode([self._ids.get(each, self._ids[UNKNOWN]) for each in symbols]) if symbols else ""
+        return self.library.decode([self._ids.get(each, self._ids[UNKNOWN]) for each in symbols]) if symbols else ""
 
     @cached_property
     def lossless(self) -> bool:
-        return self._processor.normalize(_EASILY_LOST).endswith(_EASILY_LOST.replace(" ", "▁"))
+        return self.library.normalize(_EASILY_LOST).endswith(_EASILY_LOST.replace(" ", "▁"))
 
 
 class HuggingFace(_Subwords):
@@ -144,7 +144,7 @@ class HuggingFace(_Subwords):
     name = "huggingface"
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def library(self) -> Any:
         import tokenizers
 
         try:
@@ -160,17 +160,17 @@ class HuggingFace(_Subwords):
         return tokenizer
 
     @cached_property
-    def _pieces(self) -> dict[int, str]:
-        model, ids = json.loads(self._tokenizer.to_str())["model"], self._tokenizer.get_vocab()
+    def pieces(self) -> dict[int, str]:
+        model, ids = json.loads(self.library.to_str())["model"], self.library.get_vocab()
         unknown = model.get("unk_id", ids.get(model.get("unk_token")))
         return {i: UNKNOWN if i == unknown else _symbol(piece, i, SPECIALS) for piece, i in ids.items()}
 
     def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
-        encoded = self._tokenizer.encode_batch_fast(lines, add_special_tokens=False)
-        return ([self._pieces[i] for i in line.ids] for line in encoded)
+        encoded = self.library.encode_batch_fast(lines, add_special_tokens=False)
+        return ([self.pieces[i] for i in line.ids] for line in encoded)
 
     def detokenize(self, symbols: list[str]) -> str:
-        return self._tokenizer.decode([self._ids[each] for each in symbols if each in self._ids], False)
+        return self.library.decode([self._ids[each] for each in symbols if each in self._ids], False)
 
 
 class WordPiece(HuggingFace):
@@ -179,7 +179,7 @@ class WordPiece(HuggingFace):
     name = "wordpiece"
 
     @cached_property
-    def _tokenizer(self) -> Any:
+    def library(self) -> Any:
         import tokenizers
 
         pieces = self.model.decode("utf-8-sig", "replace").split()

@@ -1,0 +1,31 @@
+"""Run lm-evaluation-harness on a checkpoint. All other flags, such as --tasks, are passed on to it."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from alibi_plugin.cli import arguments
+from alibi_plugin.errors import UserError, import_extra
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add, parser.allow_abbrev = parser.add_argument, False
+    add("--path", type=Path, required=True, metavar="CKPT")
+    add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
+    window = "tokens in a window (default: 2048, or the training length if that is more)"
+    add("--max-length", type=arguments.positive, metavar="N", help=window)
+    arguments.add_model_options(parser)
+    parser.set_defaults(passed_on=[])
+
+
+def run(args: Namespace) -> None:
+    given = {word.partition("=")[0] for word in args.passed_on}
+    if given & {"--model", "-M"}:
+        raise UserError("the model is the checkpoint in --path; drop --model")
+    if not given & {"--tasks", "-t", "--config", "-C"}:
+        raise UserError("there is no task to run; give --tasks with the harness's names, or a task's YAML file")
+    import_extra("lm_eval", "harness")
+    model = arguments.language_model(args)
+
+    from alibi_plugin.interop.harness import run_harness
+
+    run_harness(model, args.max_length, args.passed_on)

@@ -1,0 +1,33 @@
+"""Writes a checkpoint in another tool's format. It takes its name only after that tool has agreed with it."""
+
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from alibi_plugin.checkpoints.checkpoint import Checkpoint
+from alibi_plugin.errors import UserError
+from alibi_plugin.interop.checking import compared, own_ids, sample_text
+from alibi_plugin.interop.formats import bloom, gguf, own_code
+from alibi_plugin.options import DEFAULT_BACKEND
+from alibi_plugin.output.files import built_aside
+
+logger = logging.getLogger(__name__)
+
+_FORMATS: dict[str, Any] = {"transformers": own_code, "bloom": bloom, "gguf": gguf}
+
+
+def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
+    """Returns a line on what the check found."""
+    module, codec = _FORMATS[format], checkpoint.codec
+    if obstacle := module.obstacle(checkpoint):
+        raise UserError(f"the {format} format can't hold a model with {obstacle}; use --format transformers")
+    network = checkpoint.network(attention_backend=DEFAULT_BACKEND)
+    text = sample_text(network, codec, as_written=module is gguf)
+    ids = own_ids(network, codec, text)
+    if codec.tokenizer.name == "moses":
+        text = " ".join(codec.tokenizer.tokenize(text)).replace("\0", "\n")
+        logger.info("this model has Moses's words, so the export takes text that is already tokenized")
+    with built_aside(destination) as aside:
+        module.write(checkpoint, network, aside)
+        return compared(network, ids, module.TOOL, partial(module.answer, aside, text))

@@ -1,0 +1,186 @@
+"""A checkpoint's tokenizer and dictionary as one tokenizer.json, which gives the model's own ids."""
+
+import json
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from alibi_plugin.errors import UserError, import_extra
+from alibi_plugin.options import BOS, EOS, PAD, SPECIALS, UNK
+from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.tokenizers import HuggingFace, SentencePiece
+from alibi_plugin.text.whole import WholeTextCodec
+
+SPACE = "▁"
+UNIGRAM, BPE = 1, 2  # SentencePiece's kinds of model,
+NORMAL, USER_DEFINED = 1, 4  # and of piece
+
+_NEVER = -1e6  # a Unigram score
+
+
+def fast_tokenizer(codec: TextCodec, start: int) -> Tokenizer:
+    """It puts `start` before each text."""
+    if isinstance(codec.tokenizer, HuggingFace):
+        tokenizer = _renumbered(codec, codec.tokenizer)
+    elif isinstance(codec.tokenizer, SentencePiece):
+        tokenizer = _from_sentencepiece(codec)
+    else:
+        tokenizer = _words(codec)
+    if not isinstance(codec, WholeTextCodec):
+        # Not special, so that decoding keeps it. Each line is then tokenized by itself, as in training.
+        tokenizer.add_tokens([AddedToken("\n", normalized=False)])
+        steps = [normalizers.Replace(Regex(r"\r\z"), ""), normalizers.NFC()][: 2 - codec.tokenizer.pretokenized]
+        tokenizer.normalizer = normalizers.Sequence([*steps, *filter(_is_given, [tokenizer.normalizer])])
+    first = [("first", start)]
+    tokenizer.post_processor = processors.TemplateProcessing("first $A", "first $A $B", first)
+    saved = json.loads(tokenizer.to_str())
+    saved["post_processor"]["special_tokens"]["first"]["tokens"] = [tokenizer.id_to_token(start)]
+    return Tokenizer.from_str(json.dumps(saved))
+
+
+def tokenizer_settings(codec: TextCodec, tokenizer: Tokenizer) -> dict[str, Any]:
+    """For tokenizer_config.json. A line end is no BOS or EOS there, since decoding would drop it."""
+    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
+    settings |= {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
+    if isinstance(codec, WholeTextCodec):
+        roles, splits = {"pad": PAD, "bos": EOS}, codec.tokenizer.library.encode_special_tokens
+    else:
+        roles, splits = {"pad": PAD, "eos": BOS}, True
+    return (
+        settings
+        | {f"{role}_token": tokenizer.id_to_token(roles[role]) for role in roles}
+        | {"split_special_tokens": splits}
+    )
+
+
+def sentencepiece_model(codec: TextCodec, extra: str) -> Any:
+    import_extra("google.protobuf", extra)
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    _check_nothing_is_missing(codec)
+    return ModelProto.FromString(codec.tokenizer.model)
+
+
+def piece_names(codec: TextCodec) -> list[str]:
+    """By id. The dictionary knows some pieces only by number, and a line end as </s>."""
+    names, pieces = list(codec.symbols), getattr(codec.tokenizer, "pieces", {})
+    for index, symbol in pieces.items():
+        if symbol == f"<#{index}>" and symbol in codec.vocabulary.ids:
+            library = codec.tokenizer.library  # type: ignore[attr-defined]
+            piece = library.id_to_token(index) if isinstance(library, Tokenizer) else library.id_to_piece(index)
+            names[codec.vocabulary.ids[symbol]] = symbol if piece in (*SPECIALS, "\n") else str(piece)
+    names[EOS] = "\n"
+    return names
+
+
+def _is_given(part: object) -> bool:
+    return part is not None
+
+
+def _numbered(names: list[str]) -> dict[str, int]:
+    return {name: index for index, name in enumerate(names)}
+
+
+def _check_nothing_is_missing(codec: TextCodec) -> None:
+    if missing := set(codec.tokenizer.symbols()) - codec.vocabulary.ids.keys():
+        raise UserError(
+            f"the dictionary lacks {len(missing):,} of the tokenizer's pieces, so other tools would cut text "
+            "differently; train on a corpus that was prepared without --srcdict or a threshold"
+        )
+
+
+def _words(codec: TextCodec) -> Tokenizer:
+    tokenizer = Tokenizer(models.WordLevel(_numbered(piece_names(codec)), SPECIALS[UNK]))
+    tokenizer.normalizer = normalizers.Replace(Regex(r"(?<!\S)</s>(?!\S)"), "\n")
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n|[^\s\x1c-\x1f]+"), "removed", invert=True)
+    with_spaces = decoders.Replace(Regex(r"\A"), " ")
+    tokenizer.decoder = decoders.Sequence([with_spaces, decoders.Fuse(), decoders.Replace(Regex(" ?\n ?"), "\n")])
+    return tokenizer
+
+
+def _from_sentencepiece(codec: TextCodec) -> Tokenizer:
+    model = sentencepiece_model(codec, "transformers")
+    rules, kind = model.normalizer_spec, model.trainer_spec.model_type
+    if kind not in (UNIGRAM, BPE) or model.trainer_spec.treat_whitespace_as_suffix:
+        raise UserError("only SentencePiece's usual BPE and unigram models can be exported; train with one of those")
+    tokenizer = Tokenizer(_subword_model(model, piece_names(codec)))
+    steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
+    if rules.remove_extra_whitespaces:
+        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+    if rules.add_dummy_prefix:
+        steps.append(normalizers.Prepend(" "))
+    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
+    if apart := _standing_apart(model):
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(apart)), "isolated")
+    undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    # A text's first space stays, since `pipeline` decodes a continuation by itself.
+    tokenizer.decoder = decoders.Sequence(undoing + [decoders.Replace("\n ", "\n")] * rules.add_dummy_prefix)
+    return tokenizer
+
+
+def _standing_apart(model: Any) -> list[str]:
+    """Patterns for the model's own words. A unigram model would also prefer a marker's name to unknown characters."""
+
+    def escaped(text: str) -> str:
+        return "".join(f"\\x{{{ord(each):x}}}" for each in text)
+
+    words = sorted((each.piece for each in model.pieces if each.type == USER_DEFINED), key=len, reverse=True)
+    known = "".join(each.piece for each in model.pieces if len(each.piece) == 1)
+    return [*map(escaped, words), *[f"[^{escaped(known)}]+"] * (model.trainer_spec.model_type == UNIGRAM)]
+
+
+def _subword_model(model: Any, names: list[str]) -> Any:
+    scores = {each.piece: each.score for each in model.pieces if each.type in (NORMAL, USER_DEFINED)}
+    spells_bytes, ids = model.trainer_spec.byte_fallback, _numbered(names)
+    if model.trainer_spec.model_type == UNIGRAM:
+        return models.Unigram([(name, scores.get(name, _NEVER)) for name in names], UNK, spells_bytes)
+    # SentencePiece joins any two pieces that make a third, and the one with the highest score first.
+    cuts = (
+        (piece[:cut], piece[cut:])
+        for piece in sorted(scores, key=lambda each: -scores[each])
+        for cut in range(1, len(piece))
+    )
+    merges = [pair for pair in cuts if pair[0] in scores and pair[1] in scores]
+    has_own_words = any(each.type == USER_DEFINED and len(each.piece) > 1 for each in model.pieces)
+    options = {"unk_token": SPECIALS[UNK], "fuse_unk": True, "byte_fallback": spells_bytes}
+    return models.BPE(ids, merges, ignore_merges=has_own_words, **options)
+
+
+def _renumbered(codec: TextCodec, source: HuggingFace) -> Tokenizer:
+    saved = json.loads(source.library.to_str())
+    if isinstance(codec, WholeTextCodec):
+        ours = dict(enumerate(codec.our_ids.tolist()))
+        names = [source.library.id_to_token(theirs) or f"<unused {theirs}>" for theirs in codec.their_ids.tolist()]
+    else:
+        _check_nothing_is_missing(codec)
+        ours, names = (
+            {index: codec.vocabulary.ids[symbol] for index, symbol in source.pieces.items()},
+            piece_names(codec),
+        )
+    kept = [each for each in saved["added_tokens"] if names[ours[each["id"]]] == each["content"]]
+    saved |= {"added_tokens": [each | {"id": ours[each["id"]]} for each in kept], "post_processor": None}
+    _renumber_model(saved["model"], names, ours)
+    text = json.dumps(saved)
+    if isinstance(codec, WholeTextCodec):
+        return Tokenizer.from_str(text)
+    tokenizer = Tokenizer.from_str(text.replace('"prepend_scheme": "first"', '"prepend_scheme": "always"'))
+    if source.detokenize(source.tokenize("a") * 2) != source.detokenize(source.tokenize("a")) * 2:
+        joining = decoders.WordPiece(prefix="\0", cleanup=False) if tokenizer.decoder is None else tokenizer.decoder
+        around_line_ends = Regex("\n " if source.lossless else " ?\n ?")  # it puts a space before each word
+        tokenizer.decoder = decoders.Sequence([joining, decoders.Fuse(), decoders.Replace(around_line_ends, "\n")])
+    return tokenizer
+
+
+def _renumber_model(model: dict[str, Any], names: list[str], ours: dict[int, int]) -> None:
+    if model["type"] == "Unigram":
+        scores = {ours[index]: score for index, (_, score) in enumerate(model["vocab"])}
+        model["unk_id"] = None if model["unk_id"] is None else ours[model["unk_id"]]
+        model["vocab"] = [(name, scores.get(index, _NEVER)) for index, name in enumerate(names)]
+        return
+    if model.get("unk_token") in model["vocab"]:
+        model["unk_token"] = names[ours[model["vocab"][model["unk_token"]]]]
+    model["vocab"] = _numbered(names)
+    pairs = (each.split(" ") if isinstance(each, str) else each for each in model.get("merges", ()))
+    prefix = model.get("continuing_subword_prefix") or ""
+    if "merges" in model:  # a piece that was renamed, such as "<s>", can't be reached any more
+        model["merges"] = [[a, b] for a, b in pairs if {a, b, a + b.removeprefix(prefix)} <= model["vocab"].keys()]
