@@ -35,7 +35,7 @@ test-gpu: .venv/installed-dev
 
 # fairseq pins omegaconf 2.0.6, whose metadata pip 24.1 and later reject.
 .venv/installed: $(RECIPE)
-	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or later is needed; run make with PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("Python 3.11 to 3.14 is needed; run make with PYTHON=python3.11")'
 	$(BIN)/python -m pip --version > /dev/null 2>&1 || $(PYTHON) -m venv .venv
 	$(INSTALL) 'pip==24.0'
 	@echo "Installing torch and compiling fairseq, which takes a few minutes."

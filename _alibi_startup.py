@@ -105,6 +105,16 @@ def _supply_find_module(module: "ModuleType") -> None:
     vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
 
 
+def _read_new_unions(module: "ModuleType") -> None:
+    """fairseq knows `Optional[int]` by how it prints, which is `int | None` from Python 3.14 on."""
+    interpret = module.interpret_dc_type
+
+    def interpret_any_optional(kind: "Any") -> "Any":
+        return kind.__args__[0] if str(kind).endswith(" | None") else interpret(kind)
+
+    vars(module)["interpret_dc_type"] = interpret_any_optional
+
+
 def _accept_plugin_as_user_dir(module: "ModuleType") -> None:
     """fairseq wants a user dir to be a path from the working folder, and not yet imported."""
     import_user_module = module.import_user_module
@@ -143,4 +153,8 @@ _BEFORE_IMPORT = {
     "fairseq.models.transformer.transformer_config": _allow_dataclass_defaults,
     "hydra.conf": _allow_dataclass_defaults,
 }
-_AFTER_IMPORT = {"fairseq.utils": _accept_plugin_as_user_dir, "hydra.core.plugins": _supply_find_module}
+_AFTER_IMPORT = {
+    "fairseq.dataclass.utils": _read_new_unions,
+    "fairseq.utils": _accept_plugin_as_user_dir,
+    "hydra.core.plugins": _supply_find_module,
+}

@@ -3,7 +3,7 @@
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../scripts/environment.sh"
 
 length=512 tokens_per_update=73728 max_tokens=9216
-position=alibi precision=fp16 gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run=''
+position=alibi usual_precision=fp16 precision='' gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run='' check=''
 folders=() more_flags=()
 
 options_help() {
@@ -12,13 +12,14 @@ options_help() {
 Usage: $(basename "$0") DATA SAVE_DIR [OPTIONS] [-- FLAGS FOR fairseq-train]
   --length L             training length (default: $length)
   --position METHOD      default: $position
-  --precision P          on GPUs: fp16 (default), bf16, amp or fp32
+  --precision P          fp16, bf16, amp or fp32 (default: $usual_precision on GPUs, fp32 on CPUs)
   --gpus N               processes on each node (default: one for each GPU, or 1 without any)
   --max-tokens N         the most that fit one GPU at a time (default: $max_tokens)
   --tokens-per-update N  over all GPUs (default: $tokens_per_update)
   --nodes N --node-rank R --master HOST:PORT    for several nodes; run it once on each
+  --check                parse the flags, open the data, and estimate memory and disk, without training
   --dry-run              only print the command
-Run the same command again to resume.
+SIGTERM or SIGUSR1 saves and stops. Run the same command again to resume.
 END
 }
 
@@ -36,6 +37,7 @@ read_arguments() {
                 [[ ${2:-} =~ ^(fp16|bf16|amp|fp32)$ ]] || fail "--precision is fp16, bf16, amp or fp32"
                 set_option "$1" "$2" && shift ;;
             --dry-run) dry_run=yes ;;
+            --check) check=yes ;;
             --) more_flags=("${@:2}") && break ;;
             -*) fail "unknown option $1; flags for fairseq-train go after --" ;;
             *) folders+=("$1") ;;
@@ -45,7 +47,11 @@ read_arguments() {
     ((${#folders[@]} == 2)) || fail "give DATA and SAVE_DIR; see --help"
     find_commands
     visible_gpus=$("$(dirname "$(command -v alibi-lm)")/python" -c 'import torch; print(torch.cuda.device_count())')
+    # A check with --gpus may be made where there are none, as on a login node.
+    if ((visible_gpus)) || [[ -n $check && -n $gpus ]]; then precision=${precision:-$usual_precision}; fi
     gpus=${gpus:-$((visible_gpus ? visible_gpus : 1))}
+    [[ $node_rank =~ ^(0|[1-9][0-9]*)$ && $node_rank -lt $nodes ]] || fail "--node-rank must be from 0 to $((nodes - 1))"
+    [[ $master =~ .:[0-9]+$ ]] || fail "--master is HOST:PORT, such as node1:29500"
 }
 
 set_option() {
@@ -69,19 +75,40 @@ plan_batches() {
 
 train() {
     plan_batches
-    local command=(fairseq-train)
+    local launcher=(fairseq-train) flags
     if ((gpus * nodes > 1)); then
-        command=(torchrun --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "$gpus"
+        launcher=(torchrun --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "$gpus"
             --master-addr "${master%:*}" --master-port "${master##*:}" -m fairseq_cli.train)
     fi
-    command+=("${folders[0]}" --save-dir "${folders[1]}" --user-dir alibi_plugin --task language_modeling
+    flags=("${folders[0]}" --save-dir "${folders[1]}" --user-dir alibi_plugin --task language_modeling
         --position "$position" --tokens-per-sample "$length" --max-tokens $((batch * length))
         --update-freq "$update_freq" --required-batch-size-multiple 1 --distributed-world-size $((gpus * nodes))
         --seed 1 --no-epoch-checkpoints --save-interval-updates 1000 --keep-interval-updates 2 "$@")
-    ((visible_gpus == 0)) || [[ $precision == fp32 ]] || command+=("--$precision")
-    command+=(${more_flags[@]+"${more_flags[@]}"})
-    printf '%q ' "${command[@]}" && echo
-    [[ -n $dry_run ]] || exec "${command[@]}"
+    [[ ${precision:-fp32} == fp32 ]] || flags+=("--$precision")
+    flags+=(${more_flags[@]+"${more_flags[@]}"})
+    printf '%q ' "${launcher[@]}" "${flags[@]}" && echo
+    [[ -z $dry_run ]] || return 0
+    if ((visible_gpus && gpus > visible_gpus)) && [[ " ${flags[*]} " != *" --cpu "* ]]; then
+        fail "--gpus $gpus is more than this node's $visible_gpus; lower it"
+    fi
+    [[ -z $check ]] || exec alibi-lm doctor --train "${flags[@]}"
+    ((gpus * nodes > 1)) || exec fairseq-train "${flags[@]}"
+    supervise "${launcher[@]}" "${flags[@]}"
+}
+
+# Sends SIGTERM and SIGUSR1 straight to the trainers. torchrun dies of the second, and allows 30 seconds after the first.
+supervise() {
+    (trap '' USR1 && exec "$@") &
+    local agent=$! status=0 stopped=''
+    trap 'stopped=143; pkill -TERM -P $agent || kill $agent' TERM
+    trap 'stopped=138; pkill -TERM -P $agent || kill $agent' USR1
+    trap 'stopped=130; kill -INT $agent' INT
+    until wait $agent; do
+        status=$?
+        kill -0 $agent 2> /dev/null || break
+        status=0
+    done
+    exit "${stopped:-$status}"
 }
 
 # Takes "length:position:perplexity" entries, and prints the one for this run.

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# examples/large.sh under SLURM. It requeues itself before the time limit, and resumes from its last checkpoint.
+# examples/large.sh under SLURM. Ten minutes before the time limit it saves and requeues itself, and then resumes.
 # From the checkout, with your own partition and account:
 #
 #   sbatch --nodes 16 examples/large.sbatch data-bin/web/shard0:data-bin/web/shard1 checkpoints/large
@@ -9,18 +9,30 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
-#SBATCH --signal=B:USR1@120
+#SBATCH --signal=B:USR1@600
 #SBATCH --open-mode=append
 set -euo pipefail
 
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 master="${nodes%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))"
-trap 'scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+
+# Gives the trainers up to 9 minutes to save. srun passes SIGUSR1 on to them, where SIGTERM would make it kill them.
+save() {
+    kill -USR1 "$step"
+    for _ in {1..540}; do
+        kill -0 "$step" 2> /dev/null || break
+        sleep 1
+    done
+}
 
 # In the background, since bash runs a trap only while it waits. SLURM_NODEID differs on each node.
 # shellcheck disable=SC2016
-srun --kill-on-bad-exit bash -c 'exec "$0" --node-rank "$SLURM_NODEID" "$@"' \
+srun --kill-on-bad-exit --cpu-bind=none bash -c 'exec "$0" --node-rank "$SLURM_NODEID" "$@"' \
     "$SLURM_SUBMIT_DIR/examples/large.sh" --nodes "$SLURM_JOB_NUM_NODES" --master "$master" "$@" &
-wait $!
+step=$!
+trap 'save || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
+trap 'save || true; exit 143' TERM
+wait "$step"

@@ -13,7 +13,7 @@ expect_from_paper "in non-overlapping windows of the training length" \
     512:sinusoidal:20.05 512:rotary:20.07 512:t5:19.65 512:alibi:19.73 \
     1024:sinusoidal:19.34 1024:rotary:19.33 1024:t5:18.80 1024:alibi:18.66 \
     3072:sinusoidal:18.67 3072:rotary:18.57 3072:t5:18.01 3072:alibi:17.60
-train --arch transformer_lm_alibi_wiki103 --criterion adaptive_loss --ddp-backend legacy_ddp \
+train --arch transformer_lm_alibi_wiki103 --criterion fused_cross_entropy --ddp-backend legacy_ddp \
     --max-update 286000 --optimizer nag --clip-norm 0.1 \
     --lr 1.0 --warmup-init-lr 1e-7 --warmup-updates 16000 --min-lr 1e-4 --stop-min-lr 1e-9 \
     --lr-scheduler cosine --lr-period-updates 270000 --t-mult 2 --lr-shrink 0.75

@@ -13,7 +13,6 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import pyarrow
 import pytest
 import torch
 from fairseq import checkpoint_utils, options
@@ -22,7 +21,6 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.distributed import utils as distributed_utils
 from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq_cli import eval_lm, preprocess, train
-from pyarrow import parquet
 
 from alibi_plugin import cli
 from alibi_plugin.checkpoints.reading import read_checkpoint
@@ -218,6 +216,9 @@ def wordpiece_vocabulary(path):
 
 
 def as_parquet(**columns):
+    import pyarrow
+    from pyarrow import parquet
+
     parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO())
     return buffer.getvalue()
 

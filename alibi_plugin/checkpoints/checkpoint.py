@@ -1,11 +1,13 @@
 """From a checkpoint to a network: the plugin's own, stock `transformer_lm`'s, or the ALiBi authors'."""
 
+import hashlib
+import json
 import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,10 +20,11 @@ from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.config import ARCHITECTURE
 from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
 from alibi_plugin.network.variant import Variant
+from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import sha256, written_aside
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
-from alibi_plugin.text.vocabulary import Vocabulary
+from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 from alibi_plugin.text.whole import codec_for, reads_whole_text
 
 if TYPE_CHECKING:
@@ -61,6 +64,19 @@ class Checkpoint:
     @property
     def seed(self) -> int | None:
         return reading.settings(self.state, "common").get("seed")
+
+    @property
+    def settings_sha256(self) -> str | None:
+        """The same for runs that differ only in their seed, or in how the work was shared out."""
+        read = partial(reading.settings, self.state)
+        if not (optimization := read("optimization")) or self.state.get("args") is not None:
+            return None
+        batch = read("dataset").get("max_tokens") or read("dataset").get("batch_size") or 1
+        batch *= optimization.pop("update_freq", [1])[0] * read("distributed_training").get("distributed_world_size", 1)
+        network = self._config_with({"attention_backend": DEFAULT_BACKEND}).spelt_out()
+        parts = [network, optimization, batch, *map(read, ("optimizer", "lr_scheduler", "criterion"))]
+        text = json.dumps(parts, sort_keys=True, default=str).encode()
+        return hashlib.sha256(text + self.vocabulary.files[DICTIONARY]).hexdigest()
 
     @property
     def labels(self) -> dict[str, Any]:

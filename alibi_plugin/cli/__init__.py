@@ -18,7 +18,7 @@ from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 
 SUBCOMMANDS = (
     *("demo", "prepare", "eval", "context", "generate", "compare"),
-    *("export", "convert", "harness", "inspect", "probe"),
+    *("export", "convert", "harness", "report", "inspect", "probe", "doctor"),
 )
 
 _IN_ASCII = {"÷": "/", "±": "+/-", "×": "x", "−": "-", "…": "...", "√": "sqrt ", "→": "->"}
@@ -60,6 +60,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             sys.stdout.flush()  # here, where a closed pipe is handled
     except UserError as error:
         return _fail(args, str(error))
+    except ModuleNotFoundError as error:  # an offline install leaves out the libraries for data and plots
+        return _fail(args, f"this needs {error.name}, which is not installed; install it, or run this step elsewhere")
     except BrokenPipeError:  # as in `alibi-lm eval … | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

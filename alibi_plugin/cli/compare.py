@@ -1,7 +1,8 @@
-"""Train position methods with the same data, seeds and budget, and draw the paper's figures."""
+"""Train position methods, or settings of any flag, on the same data, seeds and budget, and draw the figures."""
 
+import re
 import shlex
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentError, ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
@@ -9,6 +10,7 @@ from alibi_plugin.errors import UserError, check_length
 from alibi_plugin.evaluation.protocol import DEFAULT_TARGETS
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.options import DEFAULT_SPLIT
+from alibi_plugin.output.files import printable
 from alibi_plugin.workers import cores
 
 _OURS_TO_SET = ("--position", "--seed", "--save-dir", "--tokens-per-sample", "--max-update", "--max-tokens")
@@ -19,7 +21,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("data", metavar="DATA", help="a prepared corpus")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
     methods = "such as alibi+pointer, alibi+cache, rotary+base=500+yarn; sinusoidal@128 trains that one at 128"
-    add("--positions", type=arguments.names, default=["alibi", "sinusoidal"], metavar="A,B", help=methods)
+    add("--positions", type=arguments.names, metavar="A,B", help=f"{methods} (default: alibi,sinusoidal)")
+    sweep = "one setting of a sweep, such as 'W=32: --attention-window 32'; repeat it for each (default method: alibi)"
+    add("--sweep", action="append", default=None, metavar="'LABEL: FLAGS'", help=sweep)
     add("--train-length", type=positive, default=64, metavar="L")
     add("--seeds", type=numbers, default=[1], metavar="1,2,3")
     add("--repeat", type=arguments.names, metavar="A,B", help="only these --positions get more than the first seed")
@@ -49,20 +53,24 @@ def run(args: Namespace) -> None:
     from alibi_plugin.experiments.figures import print_report, write_report
 
     user_dir = args.user_dir or Budget.user_dir
-    budget = Budget(args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, _train_flags(args))
+    flags = _flags(args.train_flags, "--train-flags", _OURS_TO_SET)
+    budget = Budget(args.data, args.arch, args.updates, args.tokens_per_update, args.lr, user_dir, flags)
+    settings = _sweep(args.sweep or [])
+    args.positions = args.positions or (["alibi"] if args.sweep else ["alibi", "sinusoidal"])
     methods = [_method(entry, args.train_length) for entry in args.positions]
     repeated = [_method(entry, args.train_length) for entry in args.repeat or args.positions]
     if not set(repeated) <= set(methods):
         raise UserError("--repeat names a method that --positions does not; add it there")
     runs = [
-        Run(position, length, seed, args.out, scored_with)
+        Run(position, own_length or length, seed, args.out, scored_with, own_flags, label)
         for seed in args.seeds
         for position, length, scored_with in (methods if seed == args.seeds[0] else repeated)
+        for label, (own_length, own_flags) in settings.items()
     ]
     lengths = args.lengths or [args.train_length << step for step in range(6)]
     sliding_lengths = args.sliding_lengths or [args.train_length << step for step in range(3)]
-    for _, length, _ in methods:
-        budget.check(length)
+    for each in runs:
+        budget.check(each.length)
     for length in (*lengths, *sliding_lengths):
         check_length(length, "each length")
     if args.sliding_tokens < 0:
@@ -71,6 +79,10 @@ def run(args: Namespace) -> None:
     targets = args.context_targets or DEFAULT_TARGETS if args.context else 0
     if targets:
         Passages.of(text, None, [*lengths, *(run.length for run in runs)], 1)
+
+    for each in runs if args.sweep else ():  # nor should a mistake in the last setting
+        if each.seed == args.seeds[0]:
+            _check_setting(each.label, each.words(budget, each.folder)[1:])
 
     unique, cost = list(dict.fromkeys(runs)), not args.no_cost
     comparison = Comparison(budget, unique, lengths, sliding_lengths, args.sliding_tokens, args.split, cost, targets)
@@ -98,12 +110,38 @@ def _method(entry: str, default_length: int) -> tuple[str, int, tuple[str, ...]]
     return str(variant), int(length) if at else default_length, tuple(part for part in SCORING_PARTS if part in parts)
 
 
-def _train_flags(args: Namespace) -> tuple[str, ...]:
+def _sweep(entries: list[str]) -> dict[str, tuple[int | None, tuple[str, ...]]]:
+    """By label: the training length, if it sets one, and its other flags."""
+    settings: dict[str, tuple[int | None, tuple[str, ...]]] = {}
+    for entry in entries:
+        found = re.fullmatch(r"\s*(\S.*?)\s*:\s*(-.*)?", entry, re.DOTALL)
+        if found is None or found[1] in settings:
+            raise UserError(f"--sweep {entry!r} needs a label of its own; write it as 'W=32: --attention-window 32'")
+        parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser.add_argument("--tokens-per-sample", type=arguments.positive)
+        try:
+            length, others = parser.parse_known_args(_flags(found[2] or "", "--sweep", _OURS_TO_SET[:3]))
+        except ArgumentError as error:
+            raise UserError(f"--sweep {entry!r} has a bad {error}; correct it") from None
+        settings[printable(found[1])] = length.tokens_per_sample, tuple(others)
+    return settings or {"": (None, ())}
+
+
+def _check_setting(label: str, words: list[str]) -> None:
+    from alibi_plugin.diagnosis.training import parsed, weightless_model
+
     try:
-        flags = tuple(shlex.split(args.train_flags))
+        weightless_model(parsed(words))
+    except UserError as error:
+        raise UserError(f"in the --sweep {label!r}: {error}") from None
+
+
+def _flags(text: str, option: str, refused: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        flags = tuple(shlex.split(text))
     except ValueError as error:
-        raise UserError(f"--train-flags can't be split into words ({error}); check its quotes") from None
+        raise UserError(f"{option} can't be split into words ({error}); check its quotes") from None
     for flag in flags:
-        if flag.partition("=")[0] in _OURS_TO_SET:
-            raise UserError(f"compare sets {flag} for each run; use its own options instead of --train-flags")
+        if flag.partition("=")[0] in refused:
+            raise UserError(f"compare sets {flag} for each run; use its own options instead of {option}")
     return flags

@@ -1,5 +1,6 @@
 """Score checkpoints at several window lengths."""
 
+import importlib
 from argparse import ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
@@ -40,6 +41,8 @@ def run(args: Namespace) -> None:
     source = replace(arguments.source(args), first_tokens=args.first_tokens, other_text=args.other_text)
     arguments.check_files([(flag(name), getattr(args, name)) for name in _OUTPUTS], args.path, source.paths())
     arguments.import_user_dir(args)
+    if args.token_log_probs or (args.per_document and args.per_document.suffix.lower() == ".parquet"):
+        importlib.import_module("pyarrow")  # if it is missing, that should not wait until after the scoring
 
     from alibi_plugin.evaluation.jobs import checked_jobs, scored_rows
     from alibi_plugin.evaluation.ranks import choose_device, joined_ranks

@@ -13,7 +13,9 @@ from alibi_plugin.compat import (
     pruning,
     resuming,
     saving,
+    signals,
     subwords,
+    terminal,
     training,
 )
 from alibi_plugin.compat.patching import apply_patches
@@ -34,7 +36,9 @@ __all__ = [
     "reading",
     "resuming",
     "saving",
+    "signals",
     "subwords",
+    "terminal",
     "training",
 ]
 

@@ -1,15 +1,20 @@
-"""Several processes: resuming with them, and running them on CPUs."""
+"""Several processes: saving and resuming with them, and running them on CPUs."""
 
+import importlib
 import os
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from fairseq import optim
 from fairseq.distributed import utils
 from fairseq.models import distributed_fairseq_model
 from torch.nn.parallel import DistributedDataParallel
 
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
+from alibi_plugin.devices import check_gpus
 from alibi_plugin.errors import UserError
 
 
@@ -30,14 +35,47 @@ def _data_parallel(module: torch.nn.Module, **options: Any) -> DistributedDataPa
 substitute(distributed_fairseq_model, "DistributedDataParallel", _data_parallel, expects="[args.device_id]")
 
 
+# The others wait in a collective while rank 0 saves, which can take longer than NCCL's 10 minutes.
+_PATIENCE = timedelta(hours=1)
+_patient = {name: partial(getattr(dist, name), timeout=_PATIENCE) for name in ("init_process_group", "new_group")}
+substitute(utils, "dist", Overlay(dist, **_patient), expects="dist.init_process_group(")
+
+
+@mend(optim, "shard_", expects="FairseqOSS(")
+def _gather_shards_through_the_host(original: Function, optimizer: Any, group: Any) -> None:
+    """ZeRO's save pickles CUDA tensors, and each rank that unpickles one opens its GPU.
+
+    fairscale's other way to send them copies a byte at a time, so that is replaced too.
+    """
+    original(optimizer, group)
+    oss: Any = importlib.import_module("fairscale.optim.oss")
+
+    def broadcast(state: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
+        on_host = oss.recursive_copy_to_device(state, non_blocking=False, device=torch.device("cpu"))
+        return utils._broadcast_object_slow(on_host, src_rank, group, dist_device)
+
+    optimizer.optimizer.force_broadcast_object, oss._broadcast_object = True, broadcast
+
+
+def check_processes(cfg: Any) -> None:
+    settings = cfg.distributed_training
+    if not (cfg.common.cpu or cfg.common.tpu):
+        check_gpus("--cpu")
+    if settings.ddp_backend != "fully_sharded":
+        return
+    if cfg.common.cpu or not torch.cuda.is_available():
+        raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
+    if int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1:
+        raise UserError("--ddp-backend fully_sharded needs several processes; with one, remove it")
+
+
 @mend(utils, "call_main", expects="torch.cuda.device_count()")
 def _start_on_cpus_too(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
     """fairseq starts one process for each GPU, and talks through NCCL."""
     settings = cfg.distributed_training
+    check_processes(cfg)
     if cfg.common.tpu or (torch.cuda.is_available() and not cfg.common.cpu):
         return original(cfg, main, **kwargs)
-    if settings.ddp_backend == "fully_sharded":
-        raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
     if settings.distributed_backend == "nccl":
         settings.distributed_backend = "gloo"
     if torch.cuda.is_available():

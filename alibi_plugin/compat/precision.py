@@ -1,10 +1,13 @@
-"""--bf16 without a TPU, and --fp16 and --amp on a CPU."""
+"""Half precision: --bf16 without a TPU, --fp16 and --amp on a CPU, and sums and steps of the right size."""
 
 from argparse import Namespace
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.dataclass import utils as config_utils
 from fairseq.models import BaseFairseqModel
 from fairseq.optim.amp_optimizer import AMPOptimizer
@@ -57,3 +60,24 @@ def _autocast_on_cpus(
     if isinstance(optimizer, AMPOptimizer) and not next(model.parameters()).is_cuda:
         criterion = torch.autocast("cpu", torch.bfloat16)(criterion)
     return original(self, sample, model, criterion, optimizer, *args, **kwargs)
+
+
+@mend(AMPOptimizer, "step", expects="self.scaler.step(self.fp32_optimizer)")
+def _unscale_only_once(_: Function, self: Any) -> None:
+    """The scaler knows optimizers by identity. fairseq unscales torch's and steps its wrapper, which unscales again."""
+    self.scaler.step(self.optimizer)
+    self.scaler.update()
+
+
+@mend(AdaptiveLoss, "forward", expects="net_output[0].new(")
+def _sum_in_float32(original: Function, self: Any, model: Any, sample: Any, reduce: bool = True) -> Any:
+    """A batch's summed loss is beyond float16's range, and bfloat16 would keep three digits of it."""
+    if not reduce or next(model.parameters()).element_size() > 2:
+        return original(self, model, sample, reduce)
+    features, target = model(**sample["net_input"])[0], sample["target"]
+    softmaxes = zip(*model.decoder.adaptive_softmax(features, target.flatten()), strict=True)
+    summed = partial(F.cross_entropy, ignore_index=self.padding_idx, reduction="sum")
+    loss = torch.stack([summed(logits.float(), chosen) for logits, chosen in softmaxes if chosen is not None]).sum()
+    counts = {"ntokens": int((target != self.padding_idx).sum()), "nsentences": len(target)}
+    size = counts["nsentences" if self.sentence_avg else "ntokens"]
+    return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}

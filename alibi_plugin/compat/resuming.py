@@ -42,21 +42,11 @@ def _unlock_at_the_end(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 @mend(checkpoint_utils, "load_checkpoint", expects="checkpoint_path = cfg.restore_file")
 def _claim_folder_and_check_paths(original: Function, cfg: Any, trainer: Any, **kwargs: Any) -> Any:
-    folder, ending = Path(cfg.save_dir), f"{trainer.checkpoint_suffix or ''}.pt"
-    resumes = (folder / f"checkpoint_last{ending}").exists()
-    starts = {"--continue-once": cfg.continue_once, "--finetune-from-model": cfg.finetune_from_model}
-    for option, name in ({"--restore-file": cfg.restore_file} | ({} if resumes else starts)).items():
-        path = (name or "").replace(".pt", ending)
-        if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
-            raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
-    if not cfg.no_save and "://" not in cfg.save_dir:
-        start = Path(cfg.finetune_from_model or "")
-        if start.name.startswith("checkpoint") and start.resolve().parent == folder.resolve():
-            raise UserError(f"this run would replace {start}, which it starts from; choose a new --save-dir")
-        if trainer.is_data_parallel_master:
-            _locks.close()
-            refusal = f"another run is saving into {folder}; wait for it, or choose another --save-dir"
-            _locks.enter_context(only_writer(folder, refusal, _SECONDS_FOR_LAST_RUN_TO_END))
+    check_starting_points(cfg, trainer)
+    if trainer.is_data_parallel_master and not cfg.no_save and "://" not in cfg.save_dir:
+        _locks.close()
+        refusal = f"another run is saving into {Path(cfg.save_dir)}; wait for it, or choose another --save-dir"
+        _locks.enter_context(only_writer(Path(cfg.save_dir), refusal, _SECONDS_FOR_LAST_RUN_TO_END))
     loaded = original(cfg, trainer, **kwargs)
     limits = trainer.cfg.optimization
     if 0 < limits.max_update <= trainer.get_num_updates():
@@ -65,19 +55,28 @@ def _claim_folder_and_check_paths(original: Function, cfg: Any, trainer: Any, **
     return loaded
 
 
+def check_starting_points(cfg: Any, trainer: Any) -> None:
+    folder, ending = Path(cfg.save_dir), f"{trainer.checkpoint_suffix or ''}.pt"
+    resumes = (folder / f"checkpoint_last{ending}").exists()
+    starts = {"--continue-once": cfg.continue_once, "--finetune-from-model": cfg.finetune_from_model}
+    for option, name in ({"--restore-file": cfg.restore_file} | ({} if resumes else starts)).items():
+        path = (name or "").replace(".pt", ending)
+        if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
+            raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
+    start = Path(cfg.finetune_from_model or "")
+    if not cfg.no_save and start.name.startswith("checkpoint") and start.resolve().parent == folder.resolve():
+        raise UserError(f"this run would replace {start}, which it starts from; choose a new --save-dir")
+
+
 @mend(Trainer, "load_checkpoint", expects="self.model.load_state_dict(")
 def _check_it_is_the_same_run(
     original: Function, self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
     path, decoder = Path(filename), getattr(self.get_model(), "decoder", self)
     loading: AbstractContextManager[None] = nullcontext()
-    if path.is_file() and (vocabulary := vocabulary_of(self.task)):
-        state = reading.read_checkpoint(path, verify=False)
-        reading.check_vocabulary(state, path, vocabulary)
-        if not reading.is_from_authors_fork(state) and (configs := _configs(state, path, self, vocabulary.symbols)):
-            changed = _check_changes(path, *configs, warm_start=reset_optimizer)
-            if hasattr(decoder, "keeping_own_weights"):
-                loading = decoder.keeping_own_weights(changed)
+    changed = check_same_run(path, self, reset_optimizer) if path.is_file() else None
+    if changed is not None and hasattr(decoder, "keeping_own_weights"):
+        loading = decoder.keeping_own_weights(changed)
     try:
         with loading:
             return original(self, filename, reset_optimizer, *args, **kwargs)
@@ -86,6 +85,27 @@ def _check_it_is_the_same_run(
             raise
         misfit = str(cause).splitlines()[1].strip()[:200]
         raise UserError(f"the weights in {path} don't fit this model ({misfit}); use its sizes and parts") from None
+
+
+def check_same_run(path: Path, trainer: Any, warm_start: bool) -> set[str] | None:
+    """Returns the network's settings that differ, if that can be told."""
+    if not (vocabulary := vocabulary_of(trainer.task)):
+        return None
+    state = reading.read_checkpoint(path, verify=False)
+    reading.check_vocabulary(state, path, vocabulary)
+    if reading.is_from_authors_fork(state):
+        return None
+    configs = _configs(state, path, trainer, vocabulary.symbols)
+    changed = _check_changes(path, *configs, warm_start) if configs else None
+    if not warm_start and state.get("last_optimizer_state"):
+        _check_same_criterion(path, state, trainer)
+    return changed
+
+
+def _check_same_criterion(path: Path, state: State, trainer: Any) -> None:
+    if state["optimizer_history"][-1]["criterion_name"] != type(trainer.get_criterion()).__name__:
+        name = reading.settings(state, "criterion").get("_name")
+        raise UserError(f"{path} was trained with another loss; to resume it, pass --criterion {name}")
 
 
 def _configs(state: State, path: Path, trainer: Any, symbols: list[str]) -> tuple[NetworkConfig, NetworkConfig] | None:

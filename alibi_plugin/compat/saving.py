@@ -1,6 +1,7 @@
 """Every name of a checkpoint is written whole or not at all, and its dictionary is put beside it."""
 
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from fairseq.trainer import Trainer
 from alibi_plugin.compat.dictionaries import vocabulary_of
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
 from alibi_plugin.output.files import written_aside
+
+LINK_ABOVE = 2**30  # bytes. A larger checkpoint's further names are hard links, since all ranks wait for a copy.
 
 
 @mend(checkpoint_utils, "torch_persistent_save", expects='filename + ".tmp"')
@@ -28,7 +31,11 @@ def _copy_whole(source: str, destination: str, overwrite: bool) -> bool:
     if "://" in destination:
         return PathManager.copy(source, destination, overwrite=overwrite)
     with written_aside(Path(destination)) as aside:
-        shutil.copyfile(source, aside)
+        if Path(source).stat().st_size > LINK_ABOVE:
+            with suppress(OSError):  # some file systems have no links
+                aside.hardlink_to(source)
+        if not aside.exists():
+            shutil.copyfile(source, aside)
     return True
 
 

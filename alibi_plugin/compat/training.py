@@ -1,6 +1,7 @@
 """Training stops early, and with a reason, where fairseq would fail obscurely or carry on."""
 
 from dataclasses import fields
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -33,15 +34,26 @@ def _name_the_bad_setting(original: Function, cls: type, args: Any, task: Any) -
         raise UserError(f"fairseq can't build this model ({first_line(error)}); check the model's flags") from error
 
 
+def is_training(main: Function) -> bool:
+    """Whether that is `fairseq-train`'s, perhaps inside one of our `partial(wrapper, main)`."""
+    if isinstance(main, partial) and main.args:
+        return is_training(main.args[0])
+    return Path(getattr(main, "__globals__", {}).get("__file__", "")).parts[-2:] == ("fairseq_cli", "train.py")
+
+
 @mend(distributed_utils, "call_main", expects="main(cfg, **kwargs)")
 def _name_the_missing_flag(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
     """Not when the flags are parsed, since a program may want them only to build a model."""
-    if Path(getattr(main, "__globals__", {}).get("__file__", "")).parts[-2:] == ("fairseq_cli", "train.py"):
-        if not (cfg.dataset.max_tokens or cfg.dataset.batch_size):
-            raise UserError("training needs a batch size; add --max-tokens or --batch-size")
-        if not cfg.optimizer:
-            raise UserError("training needs an optimizer; add one, such as --optimizer adam")
+    if is_training(main):
+        check_needed_flags(cfg)
     return original(cfg, main, **kwargs)
+
+
+def check_needed_flags(cfg: Any) -> None:
+    if not (cfg.dataset.max_tokens or cfg.dataset.batch_size):
+        raise UserError("training needs a batch size; add --max-tokens or --batch-size")
+    if not cfg.optimizer:
+        raise UserError("training needs an optimizer; add one, such as --optimizer adam")
 
 
 @mend(Trainer, "__init__", expects="self._criterion = criterion")

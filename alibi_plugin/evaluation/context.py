@@ -41,7 +41,7 @@ class ContextResult(Result):
 
     @property
     def beyond_text(self) -> bool:
-        return False
+        return self.gain is None and super().beyond_text
 
 
 def context_rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:

@@ -1,7 +1,5 @@
 """Files with a row for each token, or for each document."""
 
-import csv
-import io
 import json
 import math
 from collections.abc import Iterator
@@ -9,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow
-from pyarrow import parquet
 
 from alibi_plugin.evaluation.jobs import Job
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
 from alibi_plugin.output.files import printable, write_bytes, write_findings, written_aside
+from alibi_plugin.output.table_files import as_csv
 
 Scored = list[tuple[Result, Job]]
 
 
 def write_token_log_probs(path: Path, scored: Scored) -> None:
+    import pyarrow
+
     tables = [_token_table(row, job, row.losses) for row, job in scored if row.losses is not None]
     _write_parquet(path, pyarrow.concat_tables(tables))
 
@@ -30,18 +29,20 @@ def write_documents(path: Path, scored: Scored) -> None:
     rows = [each for row, job in scored if row.losses is not None for each in _document_rows(row, job, row.losses)]
     match path.suffix.lower():
         case ".parquet":
+            import pyarrow
+
             _write_parquet(path, pyarrow.Table.from_pylist(rows))
         case ".jsonl":
             write_bytes(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
         case ".csv" | ".tsv":
-            writer = csv.writer(text := io.StringIO(), "excel" if path.suffix.lower() == ".csv" else "excel-tab")
-            writer.writerows([rows[0].keys(), *(map(_inert, row.values()) for row in rows)])
-            write_bytes(path, text.getvalue().encode())
+            write_bytes(path, as_csv([[*rows[0]], *([*row.values()] for row in rows)], path.suffix.lower()).encode())
         case _:
             write_findings(path, {"format_version": FORMAT_VERSION, "results": rows})
 
 
-def _token_table(row: Result, job: Job, losses: np.ndarray) -> pyarrow.Table:
+def _token_table(row: Result, job: Job, losses: np.ndarray) -> Any:
+    import pyarrow
+
     zeros, ids = np.zeros(len(losses), np.int32), np.array(job.tokens.ids, np.int32)
     return pyarrow.table(
         {
@@ -74,11 +75,8 @@ def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[s
         start = stop
 
 
-def _inert(cell: Any) -> Any:
-    """A spreadsheet would run a name such as =A1 as a formula."""
-    return "'" + cell if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+def _write_parquet(path: Path, table: Any) -> None:
+    from pyarrow import parquet
 
-
-def _write_parquet(path: Path, table: pyarrow.Table) -> None:
     with written_aside(path) as aside, aside.open("wb") as file:
         parquet.write_table(table, file)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from alibi_plugin.devices import check_gpus
 from alibi_plugin.errors import UserError, first_line
 
 
@@ -33,6 +34,8 @@ class Ranks:
 
 def choose_device(name: str | None) -> torch.device:
     """By default this process's GPU, if there is one."""
+    if name is None or name.startswith("cuda"):
+        check_gpus("--device cpu")
     if name in (None, "cuda") and torch.cuda.is_available():
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
@@ -49,7 +52,5 @@ def joined_ranks(device: torch.device) -> Iterator[Ranks]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    try:
-        yield Ranks(device, dist.get_rank(), dist.get_world_size())
-    finally:
-        dist.destroy_process_group()
+    yield Ranks(device, dist.get_rank(), dist.get_world_size())
+    dist.destroy_process_group()  # not after a failure, when NCCL would wait for the others and hide the message

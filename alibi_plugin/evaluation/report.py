@@ -1,16 +1,20 @@
 """Results as a table and as plots."""
 
+from __future__ import annotations
+
 import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-
-from matplotlib.axes import Axes
+from typing import TYPE_CHECKING
 
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.output import charts
 from alibi_plugin.output.tables import interval, number, print_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 logger = logging.getLogger(__name__)
 

@@ -46,6 +46,8 @@ class Result:
     variant: str = ""  # the position method with its options and the model's switches, as in alibi+pointer
     rope_scaling: str | None = None
     cache: dict[str, Any] | None = None  # its sharpness and share, and the text that they were chosen_on
+    settings_sha256: str | None = None  # of how it was trained, apart from the seed
+    label: str = ""  # the user's, from `compare --sweep`
 
     @property
     def method(self) -> str:
@@ -85,11 +87,26 @@ def read_results(path: Path) -> list[Result]:
 
 
 def read_rows(path: Path, kind: type[Row]) -> list[Row]:
-    content = json.loads(path.read_bytes())
-    if content["format_version"] > FORMAT_VERSION:
-        raise UserError(f"{path} comes from a later release; upgrade this one")
-    names = {each.name for each in fields(kind)}
-    rows = [{name: value for name, value in row.items() if name in names} for row in content["results"]]
-    for row in rows:
-        row |= {name: tuple(value) for name, value in row.items() if name.endswith("interval") and value}
-    return [kind(**row) for row in rows]
+    return read_saved(path, kind, "results")[0]
+
+
+def read_saved(path: Path, kind: type[Row], section: str) -> tuple[list[Row], bool]:
+    """The rows, and whether the command that wrote them finished."""
+    try:
+        content = json.loads(path.read_bytes())
+        if content["format_version"] > FORMAT_VERSION:
+            raise UserError(f"{path} comes from a later release; upgrade this one")
+        if section not in content and "results" in content:
+            raise UserError(f"{path} has no section {section!r}; only `compare` writes that, so drop --section")
+        return [_row(kind, each) for each in content[section]], content.get("complete", True)
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(
+            f"{path} holds no results of eval, context or compare; give a file that their --json wrote"
+        ) from None
+
+
+def _row(kind: type[Row], saved: dict[str, Any]) -> Row:
+    values = {each.name: saved[each.name] for each in fields(kind) if each.name in saved}
+    return kind(**values | {name: tuple(each) for name, each in values.items() if name.endswith("interval") and each})

@@ -6,7 +6,9 @@ Each step leaves a file in its run's folder, and is skipped once that file is th
 import hashlib
 import json
 import logging
+import os
 import re
+import shlex
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -38,6 +40,8 @@ class Run:
     seed: int
     out: Path
     scored_with: tuple[str, ...] = ()  # of SCORING_PARTS. Runs that differ only in these share their training.
+    flags: tuple[str, ...] = ()  # more for fairseq-train, in a sweep
+    label: str = ""  # the user's for those
 
     @property
     def name(self) -> str:
@@ -45,7 +49,12 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        return self.out / f"{self.position}-{self.length}-seed{self.seed}"
+        """Known by its flags and not its label, so that a new label trains nothing."""
+        swept = "-" + hashlib.sha256(os.fsencode(shlex.join(self.flags))).hexdigest()[:8] if self.flags else ""
+        return self.out / f"{self.position}-{self.length}{swept}-seed{self.seed}"
+
+    def words(self, budget: Budget, save_dir: Path) -> list[str]:
+        return [*budget.train_words(self.position, self.length, self.seed, save_dir), *self.flags]
 
     @property
     def checkpoint(self) -> Path:
@@ -117,12 +126,12 @@ class Comparison:
             return [self._outcome(run) for run in self.runs]
 
     def _training(self, run: Run) -> Command:
-        words = self.budget.train_words(run.position, run.length, run.seed, run.folder)
+        words = run.words(self.budget, run.folder)
         return Command(words, run.folder / "train.log", self.budget.updates)
 
     def _check_same_settings(self, run: Run, data: list[Path], hashes: list[list[str]]) -> None:
         """The data is known by content, since the corpus may have been prepared again under the same name."""
-        flags = self.budget.train_words(run.position, run.length, run.seed, Path())[2:]
+        flags = run.words(self.budget, Path())[2:]
         path, settings = run.folder / "settings.json", {"flags": flags, "sha256": hashes}
         if not run.checkpoint.exists():
             for stale in [*run.folder.glob("scores-*.json"), run.folder / "cost.json", run.folder / "trained"]:
@@ -136,7 +145,7 @@ class Comparison:
 
     def _scorings(self, run: Run) -> dict[str, Scoring]:
         scorings = {"windows": self._scoring(run, self.lengths)}
-        if self.sliding_tokens and self._is_first_seed(run) and run.length == self.runs[0].length:
+        if self.sliding_tokens and self._is_first_seed(run) and (run.label or run.length == self.runs[0].length):
             head = ["--first-tokens", str(self.sliding_tokens)]
             scorings["head_windows"] = self._scoring(run, self.sliding_lengths, *head)
             scorings["head_sliding"] = self._scoring(run, self.sliding_lengths, *head, "--stride", "1")
@@ -166,7 +175,7 @@ class Comparison:
         path = run.folder / "cost.json"
         if not path.exists():
             logger.info("measuring the speed and memory of %s", run.folder.name)
-            words = self.budget.train_words(run.position, run.length, run.seed, run.folder / "cost")
+            words = run.words(self.budget, run.folder / "cost")
             # Stopped by a limit on updates, which must lie beyond the warm-up.
             words += ["--no-save", "--warmup-updates", "0", "--max-update", str(_COST_UPDATES)]
             training = Command(words, run.folder / "cost" / "train.log", _COST_UPDATES)

@@ -64,6 +64,8 @@ def print_report(outcomes: list[Outcome]) -> None:
 
 def _label(outcome: Outcome, outcomes: list[Outcome]) -> str:
     run = outcome.run
+    if run.label:
+        return run.label if len({each.run.name for each in outcomes}) == 1 else f"{run.name}, {run.label}"
     return run.name if run.length == outcomes[0].run.length else f"{run.name}, trained at {run.length}"
 
 
@@ -107,12 +109,15 @@ def _cell(rows: list[Result], length: int, value: Callable[[Any], float]) -> str
 
 
 def _as_json(outcomes: list[Outcome]) -> dict[str, Any]:
+    def label(outcome: Outcome) -> str:
+        return _label(outcome, outcomes) if outcome.run.label else ""
+
     def rows(*kinds: str) -> list[dict[str, Any]]:
         pairs = ((each, row) for each in outcomes for kind in kinds for row in getattr(each, kind))
-        return [row.as_json() | {"seed": each.run.seed} for each, row in pairs]
+        return [row.as_json() | {"seed": each.run.seed, "label": label(each)} for each, row in pairs]
 
     costs = [
-        {"position": each.run.position, "train_length": each.run.length, **vars(each.cost)}
+        {"position": each.run.position, "train_length": each.run.length, "label": label(each), **vars(each.cost)}
         for each in outcomes
         if each.cost
     ]

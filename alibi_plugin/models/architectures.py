@@ -39,6 +39,7 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     f"{BASE_NAME}_tiny": _sizes(2, 128, 8, 512),
     f"{BASE_NAME}_wiki103": _sizes(16, 1024, 8, 4096) | _ADAPTIVE | _WIKI103_DROPOUT | {"no_decoder_final_norm": True},
     f"{BASE_NAME}_bookcorpus": _sizes(16, 1024, 8, 4096) | _TIED,
+    f"{BASE_NAME}_125m": _sizes(12, 768, 12, 2048) | _TIED,
     f"{BASE_NAME}_1_3b": _sizes(25, 2048, 16, 8192) | _TIED,
 }
 

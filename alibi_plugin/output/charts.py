@@ -1,20 +1,21 @@
 """The look that all plots share."""
 
+from __future__ import annotations
+
 import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
-
-import matplotlib
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from typing import TYPE_CHECKING, Any
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.output.files import check_writable, write_bytes
+
+if TYPE_CHECKING:  # scoring must work without matplotlib
+    from matplotlib.axes import Axes
 
 FORMATS = (".png", ".svg", ".pdf")
 
@@ -32,6 +33,7 @@ _STYLE: dict[Any, Any] = {
     "grid.alpha": 0.25,
     "legend.frameon": False,
     "lines.markersize": 4.5,
+    "pdf.fonttype": 42,  # TrueType, since publishers refuse Type 3
     "svg.fonttype": "none",
     "text.parse_math": False,  # a $ in a user's file name stays a $
 }
@@ -40,13 +42,22 @@ _STYLE: dict[Any, Any] = {
 def check_plot_path(path: Path, flag: str = "--plot") -> None:
     if path.suffix.lower() not in FORMATS:
         raise UserError(f"{flag} {path} has no known format; end the name with {', '.join(FORMATS)}")
+    if not find_spec("matplotlib"):
+        raise UserError(
+            f"{flag} needs matplotlib; install it, or save --json and give that to `alibi-lm report` elsewhere"
+        )
     check_writable(path, flag)
 
 
 @contextmanager
-def chart(path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2), rows: int = 1) -> Iterator[list[Axes]]:
+def chart(
+    path: Path, panels: int = 1, size: tuple[float, float] = (7.5, 4.2), rows: int = 1, style: Any = None
+) -> Iterator[list[Axes]]:
     """Yields the axes, row by row, and saves the figure when they are drawn."""
-    with matplotlib.rc_context(_STYLE):
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE | (style or {})):
         figure = Figure(figsize=size, dpi=130, layout="constrained")
         yield list(figure.subplots(rows, panels, squeeze=False).flat)
         image = io.BytesIO()
@@ -79,12 +90,14 @@ def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
     shown = values[:: -(-len(values) // 10)] if values else []
     axes.set_xscale("log", base=2)
     axes.set_xticks(shown, [f"{value:,}" for value in shown])
-    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.xaxis.set_minor_formatter("")
     axes.set_xlabel(label)
 
 
 def wide_range_y(axes: Axes, label: str) -> None:
     """A logarithmic scale with plain numbers, if the values span more than a factor of 3."""
+    from matplotlib.ticker import LogLocator
+
     low, high = axes.dataLim.intervaly
     if low > 0 and high > 3 * low:
         axes.set_yscale("log")
@@ -95,8 +108,8 @@ def wide_range_y(axes: Axes, label: str) -> None:
 
 def plain_numbers(axes: Axes) -> None:
     """For a logarithmic y axis, whose usual labels are the mathematical markup that the style turns off."""
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
-    axes.yaxis.set_minor_formatter(NullFormatter())
+    axes.yaxis.set_major_formatter("{x:,g}")
+    axes.yaxis.set_minor_formatter("")
 
 
 def legend_beside(axes: Axes) -> None:

@@ -67,3 +67,16 @@ def _run_best(call: Call) -> Tensor:
         except Exception as failure:  # a new shape is compiled anew, and that can fail too
             distrust(setting, failure)
     raise AssertionError("sdpa takes every call")
+
+
+def explain_choice(call: Call) -> tuple[str, list[str]]:
+    """The back end that `auto` takes, and why it passes over each that it would prefer."""
+    reasons = []
+    for name, backend in list(_registry.items())[::-1]:
+        reason = backend.obstacle(call) or (None if backend.pays(call) else "it is slower here")
+        if not (reason or backend.proven or is_trusted(backend.run, *Setting.of(name, call))):
+            reason = "it failed its check"
+        if not reason:
+            return name, reasons
+        reasons.append(f"not {name}: {reason}")
+    raise AssertionError("sdpa takes every call")

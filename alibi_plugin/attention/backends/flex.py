@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from alibi_plugin.attention.reach import head_spans
 from alibi_plugin.attention.tracing import has_values
 
 BLOCK = 128
+_COMPILATIONS = 64  # each dtype, mask and head size takes one, and torch allows 8
 
 
 def flex_obstacle(call: Call) -> str | None:
@@ -58,7 +60,9 @@ def flex_attention(call: Call) -> Tensor:
 
     # A mask that was made while torch traces must not be kept for later calls.
     mask = (_kept_block_mask if has_values(q) else block_mask)(q.size(2), keys, head_spans(call), q.device)
-    return _compiled()(q, k, v, add_bias, mask, call.scale)
+    compiled = _compiled()
+    with nullcontext() if torch.compiler.is_compiling() else torch._dynamo.config.patch(recompile_limit=_COMPILATIONS):
+        return compiled(q, k, v, add_bias, mask, call.scale)
 
 
 def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
@@ -95,4 +99,5 @@ def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
 @functools.cache
 def _compiled() -> Callable[..., Tensor]:
     # Without fullgraph, a failed compilation would quietly run the version that builds every score.
-    return torch.compile(flex.flex_attention, fullgraph=True)
+    # With dynamic shapes from the start, the kernel that is checked on first use is the one that later calls get.
+    return torch.compile(flex.flex_attention, fullgraph=True, dynamic=True)

@@ -1,0 +1,69 @@
+"""Turn saved results into Markdown, CSV and LaTeX tables, and a plot for a paper."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+from typing import Any
+
+from alibi_plugin.cli import arguments
+from alibi_plugin.errors import UserError
+
+_TABLES = (".md", ".csv", ".tex")
+_QUANTITIES = {
+    "perplexity": "perplexity",
+    "word-perplexity": "perplexity per word",
+    "bits-per-byte": "bits per byte",
+    "gain": "change in perplexity, %",
+    "control-gain": "change in the control, %",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", type=Path, nargs="+", metavar="RESULTS.json", help="from eval, context, compare or demo")
+    add("--table", type=Path, action="append", metavar="F", help=f"{', '.join(_TABLES)}; repeat it for several")
+    add("--plot", type=Path, metavar="F", help=".pdf with embedded fonts, .svg or .png")
+    add("--metric", choices=list(_QUANTITIES), default="perplexity", help="the gains are those of `context`")
+    add("--section", choices=("results", "context", "first_tokens"), default="results", help="of compare's file")
+    add("--rename", nargs=2, action="append", metavar=("OLD", "NEW"), help="a model's label; repeat it for several")
+    add("--width", type=float, default=3.25, metavar="INCHES", help="of the plot")
+
+
+def run(args: Namespace) -> None:
+    tables = args.table or []
+    if odd := [path for path in tables if path.suffix.lower() not in _TABLES]:
+        raise UserError(f"--table {odd[0]} has no known format; end the name with {', '.join(_TABLES)}")
+    if not 2 <= args.width <= 20:
+        raise UserError(f"--width is in inches, from 2 to 20, not {args.width:g}; a column has about 3.25")
+    arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=args.results)
+
+    from alibi_plugin.evaluation import paper
+    from alibi_plugin.evaluation.summary import curves, saved_rows
+    from alibi_plugin.output.tables import print_table
+
+    found = _renamed(curves(saved_rows(args.results, args.section), lambda row: _value(row, args.metric)), args.rename)
+    if not any(value for curve in found.values() for value in curve.values()):
+        raise UserError(f"these results have no {args.metric}; choose another --metric or --section")
+    quantity, (header, *rows) = _QUANTITIES[args.metric], paper.table(found)
+    for path in tables:
+        paper.write_table(found, quantity, path)
+    if args.plot:
+        paper.write_figure(found, quantity, args.plot, args.width)
+    print(paper.caption(found, quantity))
+    print_table([dict(zip(header, row, strict=True)) for row in rows])
+
+
+def _value(row: Any, metric: str) -> float | None:
+    from alibi_plugin.evaluation.context_report import change
+
+    value = getattr(row, metric.replace("-", "_"))
+    return change(value) if value is not None and metric.endswith("gain") else value
+
+
+def _renamed(curves: dict[str, Any], pairs: list[list[str]] | None) -> dict[str, Any]:
+    names = dict(pairs or [])
+    if unknown := names.keys() - curves.keys():
+        raise UserError(f"--rename finds no model {min(unknown)!r}; the labels are {', '.join(map(repr, curves))}")
+    renamed = {names.get(label, label): curve for label, curve in curves.items()}
+    if len(renamed) < len(curves):
+        raise UserError("--rename gives two models one label; choose different ones")
+    return renamed
