@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/attention/backends/native/,*.h *.cpp))
 
-.PHONY: setup demo test test-gpu lint benchmark
+.PHONY: setup demo test test-gpu lint benchmark wheelhouse
 
 setup: .venv/installed
 
@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/alibi-lm demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -20,18 +20,19 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/shellcheck --external-sources --source-path=SCRIPTDIR .ci/run scripts/*.sh examples/*.sh examples/*.sbatch
 
-benchmark: .venv/installed
+benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/language_model.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/variants.py
+	$(BIN)/python benchmarks/converted.py
 
 test-gpu: .venv/installed-dev
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no CUDA device")'
-	$(BIN)/pytest -m gpu
-	for dtype in float16 bfloat16; do $(BIN)/python benchmarks/attention.py --device cuda --dtype $$dtype || exit; done
-	$(BIN)/python benchmarks/language_model.py --device cuda
+	$(BIN)/python benchmarks/gpu_report.py
+
+wheelhouse: .venv/installed-dev
+	$(BIN)/python scripts/wheelhouse.py "$(or $(HAVE),$(error give the node's packages, as in HAVE=freeze.txt))" $(if $(PYTHONS),--pythons "$(PYTHONS)")
 
 # fairseq pins omegaconf 2.0.6, whose metadata pip 24.1 and later reject.
 .venv/installed: $(RECIPE)

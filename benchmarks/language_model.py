@@ -51,12 +51,12 @@ class Bench:
     rows: list[tuple[str, Measured | None, Measured, float]] = field(default_factory=list)
     peaks: list[float] = field(default_factory=list)
 
-    def prepare(self) -> None:
+    def prepare(self, splits: dict[str, int]) -> None:
         """One corpus, with a split for each size of text."""
         words = Path(self.folder, "words.txt")
         write_zipf_text(words, 2**21, WORDS - 4)
         run("alibi-lm", "prepare", words, "--tokenizer none --destdir", self.folder / "data")
-        for name, tokens in SPLITS.items():
+        for name, tokens in splits.items():
             write_zipf_text(words, tokens, WORDS - 4, seed=1)
             dictionary = self.folder / "data" / "dict.txt"
             run(
@@ -219,11 +219,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="cuda runs both sides in float16")
     parser.add_argument("--rounds", type=int, default=1, help="each side keeps its best")
+    parser.add_argument("--briefly", action="store_true", help="only training")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), args.device, args.rounds)
-        bench.prepare()
-        for measure in (measure_training, measure_scoring, measure_stride_one, measure_one_window):
+        bench.prepare({} if args.briefly else SPLITS)
+        for measure in [
+            measure_training,
+            *[measure_scoring, measure_stride_one, measure_one_window] * (not args.briefly),
+        ]:
             measure(bench)
             # Several times, since a shared machine has slow spells.
             bench.peaks.append(float(run("python", Path(__file__).with_name("common.py"), args.device).output))

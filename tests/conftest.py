@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 from pathlib import Path
 
 # Tests run side by side, and models this small gain nothing from threads.
@@ -14,11 +15,13 @@ if not torch.cuda.is_available():
 import helpers
 import pytest
 import quick_configs
-from hypothesis import settings
 
 torch.set_num_threads(1)
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+with suppress(ImportError):  # the GPU tests do without it, as an offline install must
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 gc.freeze()
 gc.set_threshold(50_000)
 quick_configs.install()

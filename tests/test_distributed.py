@@ -188,34 +188,45 @@ def slurm_job(tmp_path, srun):
     return job | {"SLURM_SUBMIT_DIR": str(ROOT), "PATH": f"{tmp_path}:{BIN}:{os.environ['PATH']}"}
 
 
-def test_the_slurm_recipe_trains_on_two_nodes_and_its_checkpoint_scores_in_one_process(corpus, tmp_path):
-    job = slurm_job(tmp_path, 'shift; SLURM_NODEID=1 "$@" & SLURM_NODEID=0 "$@" && wait $!')
-    small = (
-        "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 --warmup-updates 1 --max-update 3 --bf16"
+def test_the_slurm_recipe_saves_on_two_nodes_when_warned_and_requeues(corpus, tmp_path):
+    """This srun passes a signal on to its tasks, as the real one does."""
+    srun = """shift 2; SLURM_NODEID=1 "$@" & other=$!; SLURM_NODEID=0 "$@" &
+        trap 'kill -USR1 $other $!' USR1; until wait; do :; done"""
+    job, log = slurm_job(tmp_path, srun), tmp_path / "log"
+    small = "--decoder-layers 2 --decoder-embed-dim 32 --decoder-ffn-embed-dim 32 --warmup-updates 1 --bf16"
+    sizes, logging = "--length 16 --tokens-per-update 256 --max-tokens 64 --", "--log-format json --log-interval 1"
+    process = start(
+        [ROOT / "examples/large.sbatch", *words_of(corpus, tmp_path / "run", sizes, small, logging)], log, **job
     )
-    recipe = words_of(
-        corpus,
-        tmp_path / "run",
-        "--length 16 --tokens-per-update 256 --max-tokens 64 --",
-        small,
-        "--num-workers 0 --log-format json",
-    )
-    assert start([ROOT / "examples/large.sbatch", *recipe], tmp_path / "log", **job).wait(300) == 0, (
-        tmp_path / "log"
-    ).read_text()[-3000:]
-    assert "256 = 16 long × 4 a batch × 2 batches × 2 GPUs" in (tmp_path / "log").read_text()
-    (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "run/checkpoint_last.pt", "--lengths 16 --dtype bfloat16")
-    validated = float(re.findall(r'"valid_loss": "([\d.]+)"', (tmp_path / "log").read_text())[-1])
-    assert math.log2(row["perplexity"]) == pytest.approx(validated, abs=0.02)
-
-
-def test_the_slurm_recipe_requeues_before_its_time_limit(tmp_path):
-    job = slurm_job(tmp_path, f'touch "{tmp_path}/started"; sleep 60')
-    process = start([ROOT / "examples/large.sbatch", "data", "run"], tmp_path / "log", **job)
     try:
-        wait_until((tmp_path / "started").exists, process, tmp_path / "log")
+        wait_until(lambda: "train_inner" in log.read_text(), process, log)
         process.send_signal(signal.SIGUSR1)
-        process.wait(30)
+        process.wait(200)
     finally:
-        os.killpg(process.pid, signal.SIGKILL)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert "256 = 16 long × 4 a batch × 2 batches × 2 GPUs" in log.read_text()
     assert (tmp_path / "asked").read_text() == f"requeue {job['SLURM_JOB_ID']}\n"
+    checkpoint = tmp_path / "run/checkpoint_last.pt"
+    assert read_checkpoint(checkpoint)["optimizer_history"][-1]["num_updates"] == log.read_text().count("train_inner")
+    assert (tmp_path / "asked").stat().st_mtime_ns > checkpoint.stat().st_mtime_ns
+    (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths 16 --dtype bfloat16")
+    trained_on = float(re.findall(r'"loss": "([\d.]+)"', log.read_text())[-1])
+    assert math.log2(row["perplexity"]) == pytest.approx(trained_on, abs=0.5)
+
+
+def test_a_signal_to_fairseqs_own_launcher_reaches_its_ranks(corpus, tmp_path):
+    address, log = (
+        f"--distributed-init-method tcp://127.0.0.1:{free_port()} --distributed-world-size 2",
+        tmp_path / "log",
+    )
+    process = start([BIN / "fairseq-train", *train_words(corpus, tmp_path, address, "--max-update 99999")], log)
+    try:
+        wait_until(lambda: "train_inner" in log.read_text(), process, log)
+        process.terminate()
+        assert process.wait(200) == 128 + signal.SIGTERM
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    saved = read_checkpoint(tmp_path / "checkpoint_last.pt")["optimizer_history"][-1]["num_updates"]
+    assert saved == log.read_text().count("train_inner") and "Traceback" not in log.read_text()

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import METHODS, evaluate, random_tokens, run, small_model, train_words
+from helpers import METHODS, evaluate, random_tokens, run, run_fairseq_train, small_model, train_words
 from oracles import assert_matches_formula, formula, random_qkv
 from problems import COVERING
 from torch.testing import assert_close
 
-from alibi_plugin.attention import alibi_attention
+from alibi_plugin.attention import alibi_attention, alibi_slopes
+from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.network import Decoding, generate
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -90,17 +91,48 @@ def test_models_give_the_cpus_loss_gradients_and_text(position):
     assert_close(*outcomes, atol=1e-3, rtol=1e-3, check_device=False)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--fp16", "--bf16", "--amp", "--fp16 --ddp-backend fully_sharded --checkpoint-activations"]
-)
-def test_training_and_scoring(corpus, tmp_path, flags):
-    shape = "--decoder-embed-dim 64 --tokens-per-sample 256 --max-update 40 --criterion fused_cross_entropy"
-    words = [word for word in train_words(corpus, tmp_path, shape, flags) if word != "--cpu"]
-    printed = run(
-        "torchrun", "--standalone --nproc-per-node", min(2, torch.cuda.device_count()), "-m fairseq_cli.train", *words
-    )
-    assert "attention back end failed" not in printed
-    scoring = (corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 512")
-    (cpu,), (gpu,) = (evaluate(tmp_path, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
+SHAPE = "--decoder-embed-dim 64 --tokens-per-sample 256 --criterion fused_cross_entropy --distributed-world-size 1"
+
+
+def gpu_words(corpus, folder, *flags):
+    return [word for word in train_words(corpus, folder, SHAPE, *flags) if word != "--cpu"]
+
+
+def assert_it_has_learnt(corpus, folder):
+    scoring = (corpus, "--path", folder / "checkpoint_last.pt", "--lengths 512")
+    (cpu,), (gpu,) = (evaluate(folder, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
     assert cpu["perplexity"] < 75
     assert gpu["perplexity"] == pytest.approx(cpu["perplexity"], rel=0.01)
+    return cpu["perplexity"]
+
+
+@pytest.mark.parametrize("flags", ["--fp16", "--bf16", "--amp", "--bf16 --pointer --checkpoint-activations"])
+def test_training_resuming_and_scoring(corpus, tmp_path, flags):
+    for folder, updates in (("whole", 40), ("parts", 17), ("parts", 40)):
+        run_fairseq_train(gpu_words(corpus, tmp_path / folder, flags, "--max-update", updates))
+    history = read_checkpoint(tmp_path / "parts" / "checkpoint_last.pt")["optimizer_history"]
+    assert [each["num_updates"] for each in history] == [17, 40]
+    whole, parts = (assert_it_has_learnt(corpus, tmp_path / folder) for folder in ("whole", "parts"))
+    assert parts == pytest.approx(whole, rel=0.02)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("flags", ["--ddp-backend fully_sharded", "--ddp-backend legacy_ddp --zero-sharding os"])
+def test_sharded_training_resumes(corpus, tmp_path, flags):
+    for updates in (17, 40):
+        words = gpu_words(corpus, tmp_path, flags, "--fp16 --fp16-no-flatten-grads --max-update", updates)
+        assert "back end failed" not in run("torchrun", "--standalone --nproc-per-node 2 -m fairseq_cli.train", *words)
+    assert_it_has_learnt(corpus, tmp_path)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "auto"])
+@pytest.mark.parametrize("dtype", HALF)
+def test_slopes_learn_while_all_else_is_frozen(backend, dtype):
+    inputs, slopes = [x.detach() for x in on_gpu(random_qkv(2, 8, 1500, 64), dtype)], alibi_slopes(8).cuda()
+    got, wanted = (
+        torch.autograd.grad(
+            alibi_attention(*given, slopes.requires_grad_(), backend=name).double().square().sum(), slopes
+        )[0]
+        for name, given in ((backend, inputs), ("reference", [x.double() for x in inputs]))
+    )
+    assert_close(got, wanted, atol=0.05 * float(wanted.abs().max()), rtol=0)

@@ -3,12 +3,15 @@
 import json
 import math
 import os
+import random
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, refusal, weights, words_of
 
+import alibi_plugin
 from alibi_plugin.experiments import compare
 
 SHORT = f"{SMALL} --max-update 2 --warmup-updates 1 --num-workers 0"
@@ -49,20 +52,50 @@ def test_the_scripts_prepare_and_score_from_any_folder(texts, trained, tmp_path)
     assert re.findall(r"alibi +16 +(\d+)", printed) == ["16", "32", "64", "128", "256"]
 
 
+@pytest.fixture(scope="module")
+def many_words(tmp_path_factory):
+    """So many that an untrained model's loss on one real batch is beyond float16's range."""
+    folder, draw = tmp_path_factory.mktemp("many"), random.Random(0)
+    for split, lines in (("train", 1200), ("valid", 300)):
+        (folder / f"{split}.txt").write_text(
+            "".join(" ".join(f"w{draw.randrange(1500)}" for _ in range(63)) + "\n" for _ in range(lines))
+        )
+    alibi_lm("prepare", folder, "--tokenizer none --destdir", data := tmp_path_factory.mktemp("words") / "data")
+    return data
+
+
 @pytest.mark.parametrize(
-    ("recipe", "flags"),
+    ("recipe", "precision", "batch", "flags"),
     [
-        ("wikitext103", "--adaptive-input-cutoff 16,40 --adaptive-softmax-cutoff 16,40"),
-        ("bookcorpus", ""),
-        ("laptop", ""),
+        ("wikitext103", "fp16", 9216, "--adaptive-input-cutoff 500,1000 --adaptive-softmax-cutoff 500,1000"),
+        ("bookcorpus", "fp16", 9216, "--position rotary"),
+        ("large", "fp16", 8192, ""),
+        ("current", "bf16", 16_384, "--position fox"),
+        ("laptop", "fp32", 1024, ""),
     ],
 )
-def test_recipes_train_at_reduced_size(corpus, tmp_path, recipe, flags):
-    options = "--length 32 --position rotary --tokens-per-update 256 --max-tokens 64 --gpus 1"
-    printed = script(f"examples/{recipe}.sh", corpus, tmp_path, options, "--", SHORT, flags, "--log-format json")
-    (row,) = evaluate(tmp_path, corpus, "--path", tmp_path / "checkpoint_last.pt", "--lengths 64")
-    assert (row["position"], row["train_length"]) == ("rotary", 32)
-    assert 200 < float(re.search(r'"train_wpb": "([\d.]+)"', printed)[1]) <= 256
+def test_recipes_train_at_reduced_size_in_their_precision_and_batches(
+    many_words, tmp_path, recipe, precision, batch, flags
+):
+    tiny = "--decoder-layers 1 --decoder-embed-dim 16 --decoder-attention-heads 2 --log-format json --log-interval 1"
+    options = f"--precision {precision} --tokens-per-update {2 * batch if batch > 1024 else batch} --gpus 1"
+    printed = script(f"examples/{recipe}.sh", many_words, tmp_path, options, "--", SHORT, tiny, flags)
+    assert f"--max-tokens {batch} " in printed and (f"--{precision}" in printed) == (precision != "fp32")
+    (row,) = evaluate(
+        tmp_path, many_words, "--path", tmp_path / "checkpoint_last.pt", "--lengths 64 --first-tokens 2000"
+    )
+    losses = [float(each) for each in re.findall(r'"(?:valid_)?loss": "(\S+)"', printed)]
+    assert losses == pytest.approx([math.log2(row["perplexity"])] * 3, abs=0.5) and min(losses) * math.log(2) > 7.11
+
+
+def test_a_recipe_checks_its_real_size_without_training(many_words, tmp_path):
+    printed = script("examples/current.sh", many_words, tmp_path / "run", "--check --gpus 8")
+    layer = 4 * 768 * 769 + 3 * 768 * 2048 + 2 * 2048 + 5 * 768
+    assert re.findall(r"(?:parameters|tokens an update): +(\S+)", printed) == [
+        f"{12 * layer + 1505 * 768:,}",
+        "524,288",
+    ]
+    assert "in bf16" in printed and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize("length", [64, 512, 1024, 3072])
@@ -182,6 +215,27 @@ def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, 
     assert len({re.sub(varying, "", each) for each in commands}) == 1
 
 
+def test_compare_sweeps_any_flag_under_the_users_labels(corpus, tmp_path, capsys):
+    words = ["compare", corpus, "--out", tmp_path, "--updates 4 --tokens-per-update 128 --train-length 16 --lengths 32"]
+    words += [
+        "--sliding-tokens 0 --no-cost --sweep",
+        Path("L=32: --tokens-per-sample 32 --attention-window 4"),
+        "--sweep",
+    ]
+    alibi_lm(*words, Path("steep: --decoder-attention-heads 2 --alibi-slopes 2,1"))
+    trained = {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/checkpoint_last.pt")}
+    alibi_lm(*words, Path("2 heads: $a_b: --decoder-attention-heads 2 --alibi-slopes 2,1"))
+    assert trained == {path: path.stat().st_mtime_ns for path in tmp_path.glob("*/checkpoint_last.pt")}
+    rows = [row for row in json.loads((tmp_path / "results.json").read_text())["results"] if row["length"] == 32]
+    assert [(row["label"], row["train_length"], row["attention_window"]) for row in rows] == [
+        ("L=32", 32, 4),
+        ("2 heads: $a_b", 16, None),
+    ]
+    assert alibi_plugin.load(rows[1]["checkpoint"]).network.config.slopes == (2, 1)
+    alibi_lm("report", tmp_path / "results.json")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("2 heads: $a_b")
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -193,6 +247,9 @@ def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, 
         ("--context-targets 5", "does nothing without --context"),
         ("--repeat t5", "--repeat names a method"),
         ("--train-flags=--seed=3", "compare sets --seed"),
+        ("--sweep=--qk-norm", "needs a label"),
+        ("--sweep a:--qk-norm --sweep b:--kv-heads=3", "in the --sweep 'b': --decoder-attention-heads 8 must be"),
+        ("--sweep a:--magic", "unrecognized arguments: --magic"),
         ("--split dev", "has no split 'dev'"),
     ],
 )

@@ -141,7 +141,7 @@ def _backend() -> str:
 
 
 def _attention() -> str:
-    """At doubling lengths, each four times the work of the last, while the time lasts. The first may have to compile."""
+    """At doubling lengths while the time lasts. The first may have to compile."""
     length = 129
     worst, started = _attention_error(length), time.perf_counter()
     while time.perf_counter() - started < _SECONDS / 4 and 2 * length <= _LONGEST:

@@ -10,9 +10,22 @@ Rows = Sequence[Sequence[Any]]  # the first is the header
 
 _LATEX = {
     **{each: rf"\{each}" for each in "#$%&_{}"},
-    "\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "`": r"\textasciigrave{}",
-    "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}", "-": "-{}",
-    '"': r"\texttt{\char34}", "±": r"$\pm$", "×": r"$\times$", "−": "$-$", "÷": r"$\div$", "→": r"$\to$",
+    "\\": r"\textbackslash{}",
+    "^": r"\textasciicircum{}",
+    "~": r"\textasciitilde{}",
+    "`": r"\textasciigrave{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "*": "{*}",
+    "-": "-{}",
+    '"': r"\texttt{\char34}",
+    "±": r"$\pm$",
+    "×": r"$\times$",
+    "−": "$-$",
+    "÷": r"$\div$",
+    "→": r"$\to$",
 }
 _RULES = ("toprule", "midrule", "bottomrule")
 
