@@ -105,6 +105,16 @@ def _supply_find_module(module: "ModuleType") -> None:
     vars(module)["pkgutil"] = SimpleNamespace(walk_packages=walk_packages)
 
 
+def _start_quietly(module: "ModuleType") -> None:
+    """On a terminal, importing fairseq would show advice for speech models, and fairscale's deprecations."""
+    import logging
+    import warnings
+
+    if os.isatty(1):
+        logging.getLogger("fairseq.tasks.text_to_speech").setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", category=FutureWarning, module="fairscale")
+
+
 def _read_new_unions(module: "ModuleType") -> None:
     """fairseq knows `Optional[int]` by how it prints, which is `int | None` from Python 3.14 on."""
     interpret = module.interpret_dc_type
@@ -150,6 +160,7 @@ def _import_plugin_from(folder: str) -> None:
 _BEFORE_IMPORT = {
     "antlr4": _supply_typing_io,
     "fairseq.dataclass.configs": _allow_dataclass_defaults,
+    "fairseq.distributed": _start_quietly,
     "fairseq.models.transformer.transformer_config": _allow_dataclass_defaults,
     "hydra.conf": _allow_dataclass_defaults,
 }

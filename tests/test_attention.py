@@ -2,10 +2,10 @@ import math
 
 import pytest
 import torch
+from drawing import problems
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, paper_slopes, random_qkv
-from problems import problems
 from torch.testing import assert_close
 
 from alibi_plugin import UserError

@@ -59,7 +59,7 @@ def test_adaptive_loss_sums_a_whole_batch_in_half_precision(dtype):
 
 def test_amp_takes_a_step_of_the_full_size():
     weight, settings = torch.nn.Parameter(torch.zeros(3)), Namespace(lr=[0.5], momentum=0, weight_decay=0)
-    common = Namespace(amp_init_scale=128, amp_scale_window=None, min_loss_scale=1e-4)
+    common = Namespace(fp16_init_scale=128, amp_scale_window=None, min_loss_scale=1e-4)
     optimizer = optim.AMPOptimizer(Namespace(optimizer=settings, common=common), [weight], SGD(settings, [weight]))
     optimizer._grad_scaler = torch.amp.GradScaler("cpu", init_scale=128)
     optimizer.backward(weight.sum())
@@ -262,6 +262,7 @@ def test_a_terminal_shows_one_line_for_the_whole_run(corpus, tmp_path):
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0, shown
+    assert shown.count(b"\n") == 3, shown
     first, bar, last = shown.decode().strip().split("\r\n")
     assert first.startswith("Training") and last == f"The checkpoints are in {tmp_path}."
     assert re.search(r"100%.*update 12 of 12, loss \d\.\d\d, valid \d\.\d\d, 00:00 left", bar.split("\r")[-1])

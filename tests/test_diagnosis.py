@@ -6,8 +6,9 @@ import re
 import sys
 
 import pytest
-from helpers import ROOT, alibi_lm, fairseq_train, refusal, run, run_fairseq_train, train_words, weights
+from helpers import ROOT, alibi_lm, fairseq_train, refusal, run, run_fairseq_train, train_words
 
+import alibi_plugin
 from alibi_plugin import cli
 from alibi_plugin.attention import backends
 from alibi_plugin.attention.backends.native import library
@@ -42,12 +43,8 @@ def test_a_check_predicts_the_run_and_writes_nothing(flags, corpus, tmp_path):
     before = plan()
     assert not (tmp_path / "run").exists()
     checkpoint = fairseq_train(corpus, tmp_path / "run", flags)
-    distinct = {
-        each.data_ptr(): each.numel()
-        for name, each in weights(checkpoint).items()
-        if "version" not in name and each.is_floating_point()
-    }
-    assert (before["parameters"], before["tokens_per_update"]) == (sum(distinct.values()), 768)
+    parameters = sum(each.numel() for each in alibi_plugin.load(checkpoint).network.parameters())
+    assert (before["parameters"], before["tokens_per_update"]) == (parameters, 768)
     assert before["checkpoint_bytes"] == pytest.approx(checkpoint.stat().st_size, rel=0.05)
     assert (before["resumes_at"], plan()["resumes_at"]) == (0, 4)
 

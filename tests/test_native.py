@@ -12,11 +12,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from drawing import problems
 from helpers import ROOT, run
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, random_qkv
-from problems import COVERING, Problem, problems
+from problems import COVERING, Problem
 from torch.testing import assert_close
 
 from alibi_plugin import UserError

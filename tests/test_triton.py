@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from drawing import problems
 from helpers import ROOT, needs_interpreter, needs_triton, run
 from hypothesis import given, settings
 from oracles import formula, random_qkv
-from problems import COVERING, Problem, problems
+from problems import COVERING, Problem
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 

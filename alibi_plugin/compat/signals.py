@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -115,23 +116,31 @@ def _save(run: _Run, cause: str) -> None:
         logger.warning("stopped by %s after %d updates, and %s", cause, updates, outcome)
 
 
-def _outlive_signals(trainer: int, worker: int) -> None:
-    """A scheduler signals every process of a job. Were a data loader to die of that, the trainer could not save."""
+class _DataLoader(torch.utils.data.DataLoader):
+    """A scheduler signals every process of a job. Were a loader's workers to die of that, the trainer could not save.
 
+    So they are forked with the signals blocked, and heed only those that the trainer sends.
+    """
+
+    def __iter__(self) -> Any:
+        if not (_runs and self.num_workers and sys.platform == "linux"):
+            return super().__iter__()
+        self.multiprocessing_context, self.worker_init_fn = "fork", partial(_heed_only, os.getpid())
+        earlier = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
+        try:
+            return super().__iter__()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+def _heed_only(trainer: int, worker: int) -> None:
     def end_when_told() -> None:
         while signal.sigwaitinfo(SIGNALS).si_pid != trainer:
             pass
         os._exit(0)
 
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)
-        threading.Thread(target=end_when_told, daemon=True).start()
+    threading.Thread(target=end_when_told, daemon=True).start()
 
 
-def _data_loader(*args: Any, **options: Any) -> Any:
-    start = partial(_outlive_signals, os.getpid()) if _runs else None
-    return torch.utils.data.DataLoader(*args, worker_init_fn=start, **options)
-
-
-_torch = Overlay(torch, utils=Overlay(torch.utils, data=Overlay(torch.utils.data, DataLoader=_data_loader)))
+_torch = Overlay(torch, utils=Overlay(torch.utils, data=Overlay(torch.utils.data, DataLoader=_DataLoader)))
 substitute(iterators, "torch", _torch, expects="torch.utils.data.DataLoader(")

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -82,7 +83,10 @@ def _filtered(line: _Line) -> Iterator[None]:
     for handler in handlers:
         handler.addFilter(line)
     try:
-        yield
+        with warnings.catch_warnings():  # these are for fairseq's authors
+            warnings.filterwarnings("ignore", category=FutureWarning, module="fairseq|fairscale")
+            warnings.filterwarnings("ignore", "'pin_memory' argument")
+            yield
     finally:
         for handler in handlers:
             handler.removeFilter(line)

@@ -13,7 +13,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from fairseq import options, tasks
+from fairseq import optim, options, tasks
 from fairseq.data import data_utils
 from fairseq.dataclass.initialize import add_defaults
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
@@ -131,6 +131,8 @@ def _trainer(cfg: Any, task: Any, model: Any) -> Any:
     trainer = Trainer(cfg, task, model, criterion)
     distributed.zero_sharding = "none"
     trainer.lr_step_begin_epoch(1)  # which builds the optimizer and its schedule
+    (weight := torch.nn.Parameter(torch.ones(2, 2))).sum().backward()
+    optim.build_optimizer(cfg.optimizer, [weight]).step()
     return trainer
 
 
@@ -179,7 +181,7 @@ class _State:
 
     def saved_bytes(self, with_optimizer: bool) -> float:
         optimizer = 4 * self.moments + 4 * self.is_half
-        return self.parameters * ((2 if self.is_half else 4) + optimizer * with_optimizer)
+        return self.parameters * (4 + optimizer * with_optimizer)
 
 
 def _activation_bytes(config: NetworkConfig, tokens: int, precision: str) -> float:
