@@ -266,7 +266,7 @@ def test_a_terminal_shows_one_line_for_the_whole_run(corpus, tmp_path):
     first, bar, last = shown.decode().strip().split("\r\n")
     assert first.startswith("Training") and last == f"The checkpoints are in {tmp_path}."
     assert re.search(r"100%.*update 12 of 12, loss \d\.\d\d, valid \d\.\d\d, 00:00 left", bar.split("\r")[-1])
-    assert "epoch 003" in (tmp_path / "log").read_text()
+    assert "num_updates 12" in (tmp_path / "log").read_text()
 
 
 def test_the_gpu_report_lists_every_failure_and_keeps_its_time(tmp_path, monkeypatch):
