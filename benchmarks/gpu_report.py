@@ -13,8 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
+from alibi_plugin.workers import cores
+
 ROOT = Path(__file__).resolve().parent.parent
 _SECONDS_TO_WIND_UP = 5
+_BYTES_A_WORKER = 12 * 2**30  # for the formula in float64
 
 
 class Step(NamedTuple):
@@ -23,12 +26,18 @@ class Step(NamedTuple):
     share: float  # of the time. What earlier steps leave over goes to the later ones.
 
 
-def steps(device: str, junit: Path) -> list[Step]:
-    workers = str(min(8, max(1, (os.cpu_count() or 1) // 2)))
+def gpu_bytes() -> int:
+    """Asked in another process, so that this one holds none of them."""
+    question = "import torch; print(torch.cuda.get_device_properties(0).total_memory)"
+    return int(subprocess.run([sys.executable, "-c", question], capture_output=True, text=True).stdout or 0)
+
+
+def steps(device: str, junit: Path, memory: int) -> list[Step]:
+    workers = str(max(1, min(8, cores() // 2, memory // _BYTES_A_WORKER)))
     tests = ["-m", "pytest", "tests/test_gpu.py", "-q", "-n", workers, "--dist", "worksteal", f"--junitxml={junit}"]
     attention = ["benchmarks/attention.py", "--device", device, "--dtype"]
     return [
-        Step("doctor", ["-m", "alibi_plugin", "doctor"], 1),
+        Step("doctor", ["-m", "alibi_plugin", "doctor"], 2.5),
         Step("tests", tests, 8),
         Step("attention in bfloat16", [*attention, "bfloat16"], 2),
         Step("attention in float16", [*attention, "float16", "--backend", "triton"], 1),
@@ -96,11 +105,11 @@ def main() -> None:
     parser.add_argument("--json", type=Path, default=Path("gpu-report.json"))
     parser.add_argument("--seconds", type=float, default=520, help="for all steps together")
     args = parser.parse_args()
-    has_gpu = not subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]).returncode
+    memory = gpu_bytes()
     with tempfile.TemporaryDirectory() as scratch:
-        planned = steps("cuda", junit := Path(scratch, "tests.xml"))
+        planned = steps("cuda", junit := Path(scratch, "tests.xml"), memory)
         no_gpu = Step("a GPU", ["-c", "exit('torch finds no CUDA device; `alibi-lm doctor` says why')"], 1)
-        failures = report(planned if has_gpu else [planned[0], no_gpu], junit, args.seconds, args.json)
+        failures = report(planned if memory else [planned[0], no_gpu], junit, args.seconds, args.json)
     print(*failures, f"{len(failures)} failures; all output is in {args.json}", sep="\n")
     sys.exit(bool(failures))
 

@@ -49,7 +49,8 @@ def lacking(have: dict[str, str | None], pythons: list[str]) -> dict[str, str]:
     while pending:
         wanted = pending.pop()
         name = canonicalize_name(wanted.name)
-        fits = name in have and (have[name] is None or wanted.specifier.contains(str(have[name]), prereleases=True))
+        version, any_will_do = have.get(name), name in NODES_OWN or not wanted.specifier
+        fits = name in have and (wanted.specifier.contains(version, prereleases=True) if version else any_will_do)
         if name in NODES_OWN and not fits:
             sys.exit(
                 f"error: the node needs its own {wanted}, and has {have.get(name, 'none')}; install that there first"

@@ -293,3 +293,15 @@ def test_the_gpu_report_lists_every_failure_and_keeps_its_time(tmp_path, monkeyp
     assert [each.split(":")[0] for each in failures] == ["slow", "tests", "test_a", "test_c"]
     saved = json.loads((tmp_path / "report.json").read_text())
     assert saved["complete"] and saved["results"][2]["output"] == "7\n"
+
+
+def test_a_resumed_run_keeps_its_place_in_the_epoch_when_its_batches_change(corpus, tmp_path, caplog):
+    def place(flags):
+        return read_checkpoint(fairseq_train(corpus, tmp_path, flags))["extra_state"]["train_iterator"][
+            "iterations_in_epoch"
+        ]
+
+    assert place("--max-update 20") == 20
+    assert place("--max-update 21 --max-tokens 128 --update-freq 2") == 42
+    assert place("--max-update 22 --max-tokens 512") == 11
+    assert "now have 512 tokens, not 128" in caplog.text

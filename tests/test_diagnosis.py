@@ -62,6 +62,7 @@ def test_a_check_predicts_the_run_and_writes_nothing(flags, corpus, tmp_path):
         "--adaptive-softmax-cutoff 16,40",
         "--lr-scheduler cosine --lr 0.1,0.2",
         "--adam-betas 7",
+        "--zero-sharding os",
         "--restore-file absent.pt",
     ],
 )
@@ -75,6 +76,11 @@ def test_a_check_fails_where_the_run_would(flags, corpus, tmp_path, capsys):
 def test_a_check_opens_every_shard_and_the_saved_run(corpus, trained, tmp_path, capsys):
     assert "missing" in refusal(capsys, "doctor --train", *train_words(f"{corpus}:{tmp_path}/missing", tmp_path))
     assert "another run" in refusal(capsys, "doctor --train", *train_words(corpus, trained().parent, "--qk-norm"))
+    for flags in ("--bf16", "--optimizer nag"):
+        assert "adam in float32" in refusal(capsys, "doctor --train", *train_words(corpus, trained().parent, flags))
+    on_gpus = [word for word in train_words(corpus, tmp_path, "--distributed-world-size 8") if word != "--cpu"]
+    assert "no-flatten" in refusal(capsys, "doctor --train", *on_gpus, "--fp16 --zero-sharding os")
+    assert "can't go with" in refusal(capsys, "doctor --train", *on_gpus, "--bf16 --ddp-backend fully_sharded")
     assert "can't be written" in refusal(capsys, "doctor --train", *train_words(corpus, trained() / "run"))
 
 
@@ -109,13 +115,11 @@ def test_training_scoring_and_the_gpu_tests_need_nothing_that_the_wheelhouse_lea
 
 
 def test_the_wheelhouse_holds_what_the_node_lacks(wheelhouse, tmp_path):
-    freeze = (
-        "torch==2.11.0+cu130\r\nnumpy @ file:///numpy.whl\r\n# a note\r\nRich==14.0\r\nomegaconf==2.3.0\r\n-e .\r\n"
-    )
+    freeze = "torch==2.11.0+cu130\r\nnumpy @ file:///numpy.whl\r\n# a note\r\nRich==14.0\r\nomegaconf==2.3.0\r\nhydra-core @ file:///x\r\n-e .\r\n"
     (tmp_path / "freeze.txt").write_bytes(freeze.encode("utf-16"))
     packed = wheelhouse.lacking(wheelhouse.read_freeze(tmp_path / "freeze.txt"), ["3.12"])
     assert packed["omegaconf"] == "2.0.6"
-    assert packed.keys() >= {"alibi-plugin", "fairseq", "sentencepiece", "pyyaml", "pytest"}
+    assert packed.keys() >= {"alibi-plugin", "fairseq", "sentencepiece", "pyyaml", "hydra-core", "pytest"}
     assert not packed.keys() & {"torch", "numpy", "rich", "matplotlib", "pyarrow", "torchaudio"}
     with pytest.raises(SystemExit, match="needs its own torch"):
         wheelhouse.lacking({"torch": "2.4.0", "numpy": "2.0"}, ["3.12"])

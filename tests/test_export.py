@@ -121,6 +121,8 @@ def test_an_exported_model_holds_no_square_table_and_trains(tmp_path, monkeypatc
     assert 4096 * 48 <= max(sizes) <= 4096**2 / 8
     model.train()(ids[:, :40], labels=ids[:, :40]).loss.backward()
     assert all(weight.grad.any() for weight in model.parameters())
+    with pytest.raises(ValueError, match="packed examples"):
+        model(ids[:, :6], position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
     model.save_pretrained(tmp_path / "again")
     again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", trust_remote_code=True)
     assert torch.equal(again(ids[:, :40]).logits, model.eval()(ids[:, :40]).logits)

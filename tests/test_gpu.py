@@ -30,6 +30,7 @@ def fresh_compiler_and_no_fallback():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "the .* attention back end failed")
         yield
+    torch.cuda.empty_cache()  # other workers share the GPU
 
 
 @pytest.mark.parametrize("dtype", TOLERANCES)

@@ -1,11 +1,12 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import alibi_lm, refusal, run
-from travel import LINES, TEXT, local_task, our_checkpoint
+from travel import LINES, TEXT, local_task, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.evaluation import continuations
@@ -105,3 +106,15 @@ def test_the_command_names_what_is_wrong(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "lm_eval", None)
     assert "alibi-plugin[harness]" in refusal(capsys, *words, "--tasks x")
     assert "unrecognized" in refusal(capsys, "export --path a --out b --tasks x")
+
+
+def test_hidden_examples_get_a_warning_and_a_converted_model_stops_at_its_eos(tmp_path, caplog, monkeypatch):
+    harness = pytest.importorskip("alibi_plugin.interop.harness")
+    masking = harness.HarnessModel(alibi_plugin.load(our_checkpoint(tmp_path / "a.pt", document_mask=True)))
+    masking.loglikelihood([SimpleNamespace(args=("an example\n\nIt", " was"))])
+    assert "fewshot_delimiter" in caplog.text
+    their_model(tmp_path / "bloom", "bloom")
+    alibi_lm("convert --path", tmp_path / "bloom", "--out", tmp_path / "b.pt")
+    model = alibi_plugin.load(tmp_path / "b.pt")
+    monkeypatch.setattr(harness, "generate", lambda *_: [model.codec.prompt_ids(" the</s>more")])
+    assert harness.HarnessModel(model).generate_until([SimpleNamespace(args=("It", {"until": []}))]) == [" the"]

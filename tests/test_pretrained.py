@@ -30,7 +30,7 @@ def ids_of(tokenizer, text):
     [
         ("gpt2", {"n_positions": 64, "specials": ONLY_EOS}),
         ("llama", {"max_position_embeddings": 64, "intermediate_size": 32, "spare_ids": 7}),
-        ("mpt", {"max_seq_len": 64}),
+        ("mpt", {"max_seq_len": 64, "spare_ids": 2, "specials": ONLY_EOS | {"pad_token": "madeupword0000"}}),
     ],
 )
 def test_a_model_of_transformers_scores_as_in_a_naive_loop(kind, options, text, tmp_path):
@@ -96,6 +96,8 @@ def test_what_cannot_be_scored_is_refused(text, tmp_path, capsys, monkeypatch):
     assert "--trust-remote-code" in refusal(capsys, *words, tmp_path / "coded")
     for option in ("--stream", "--cache", "--interpolate-slopes", "--attention-window 8"):
         assert option.split()[0] in refusal(capsys, *words, tmp_path / "gpt2", option)
+    their_model(tmp_path / "bloom", "bloom")
+    assert "half precision" in refusal(capsys, *words, tmp_path / "bloom", "--dtype bfloat16")
     assert "only BLOOM and MPT" in refusal(capsys, "convert --path", tmp_path / "gpt2", "--out", tmp_path / "b.pt")
     assert "not a file" in refusal(capsys, *words, tmp_path / "gpt2" / "typo")
     for name in ("tokenizer.json", "tokenizer_config.json"):

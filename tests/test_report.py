@@ -71,6 +71,22 @@ def test_real_runs_are_grouped_by_their_settings(corpus, trained, tmp_path):
     ]
 
 
+def test_gains_from_other_lengths_or_targets_stay_apart(corpus, trained, tmp_path):
+    for name, flags, lengths in (("a", "", "16,64"), ("b", "--seed 2", "32,64"), ("c", "--seed 2", "16,128")):
+        alibi_lm(
+            "context", corpus, "--targets 32 --path", trained(flags), "--lengths", lengths, "--json", tmp_path / name
+        )
+    alibi_lm("report", *(tmp_path / name for name in "abc"), "--metric gain --table", tmp_path / "out.csv")
+    found = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [each["seeds"] for each in found] == ["1"] * 6 and len({each["model"] for each in found}) == 3
+
+
+def test_an_unfinished_seed_gets_a_warning_and_old_rows_join_new_ones(tmp_path, caplog):
+    new = [row(f"{seed}.pt", 20.0, seed=seed, updates=10**seed, settings_sha256="s") for seed in (1, 2)]
+    assert [each["seeds"] for each in reported(tmp_path, [*new, row("1.pt", 19.0, 128, seed=1)])] == ["2", "1"]
+    assert "from 10 to 100 updates" in caplog.text
+
+
 def test_released_results_open_and_the_plot_suits_a_paper(tmp_path, capsys):
     released = ROOT / "tests/data/format-1/results.json"
     alibi_lm("report", released, "--plot", tmp_path / "plot.pdf")

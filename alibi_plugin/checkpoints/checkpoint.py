@@ -66,15 +66,21 @@ class Checkpoint:
         return reading.settings(self.state, "common").get("seed")
 
     @property
+    def updates(self) -> int | None:
+        return (self.state.get("optimizer_history") or [{}])[-1].get("num_updates")
+
+    @property
     def settings_sha256(self) -> str | None:
         """The same for runs that differ only in their seed, or in how the work was shared out."""
         read = partial(reading.settings, self.state)
         if not (optimization := read("optimization")) or self.state.get("args") is not None:
             return None
-        batch = read("dataset").get("max_tokens") or read("dataset").get("batch_size") or 1
-        batch *= optimization.pop("update_freq", [1])[0] * read("distributed_training").get("distributed_world_size", 1)
+        batch = reading.tokens_a_step(self.state) * optimization.pop("update_freq", [1])[0]
         network = self._config_with({"attention_backend": DEFAULT_BACKEND}).spelt_out()
-        parts = [network, optimization, batch, *map(read, ("optimizer", "lr_scheduler", "criterion"))]
+        data = [Path(read("task").get("data") or "").name, read("task").get("sample_break_mode")]
+        precision = [read("common").get(name) for name in ("fp16", "bf16", "amp")]
+        parts = [network, optimization, batch, data, precision, bool(read("checkpoint").get("finetune_from_model"))]
+        parts += map(read, ("optimizer", "lr_scheduler", "criterion"))
         text = json.dumps(parts, sort_keys=True, default=str).encode()
         return hashlib.sha256(text + self.vocabulary.files[DICTIONARY]).hexdigest()
 

@@ -51,7 +51,7 @@ class Repository:
             except Exception as error:  # the library's, the Hub's and the readers' errors share no base class
                 raise UserError(self._why_not(error)) from None
 
-    def model(self, dtype: Any = "auto") -> Any:
+    def model(self, dtype: torch.dtype = torch.float32) -> Any:
         model, loading = self.load("AutoModelForCausalLM", dtype=dtype, output_loading_info=True)
         if missing := loading["missing_keys"]:
             raise UserError(f"{self.path} lacks the weight {min(missing)}; give a whole causal language model")
@@ -68,11 +68,11 @@ class Repository:
         model = json.loads(saved := tokenizer.backend_tokenizer.to_str())["model"]
         unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
         unknown = None if unknown == start else unknown
-        return TheirTokenizer(saved.encode(), start, unknown, bool(tokenizer.split_special_tokens))
+        return TheirTokenizer(saved.encode(), start, unknown, tokenizer.eos_token, bool(tokenizer.split_special_tokens))
 
     def _why_not(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
-            return f"{self.path} comes with code of its own; if you trust that, pass --trust-remote-code"
+            return f"{self.path} has code of its own; if you trust it, `eval` and `context` take --trust-remote-code"
         cause = first_line(error)[:160]
         if self.path.exists():
             return f"transformers can't open {self.path} as a causal language model ({cause}); check the folder"
@@ -105,13 +105,16 @@ class Pretrained(Checkpoint):
 
     @classmethod
     def of(cls, repository: Repository, shortest: int | None = None) -> "Pretrained":
-        model, path = repository.model(torch.float32), repository.path
+        model, path = repository.model(), repository.path
         tokenizer = repository.tokenizer()
         size, settings = _checked_vocabulary_size(model, path), model.config.get_text_config()
         limit = getattr(settings, "max_position_embeddings", None) or getattr(settings, "max_seq_len", None)
         vocabulary = whole_text_vocabulary(tokenizer, size, [None, None, tokenizer.start, tokenizer.unknown], str(path))
         shortest = shortest or (max(1, limit // 16) if limit else _DEFAULT_SHORTEST)
-        config = NetworkConfig(len(vocabulary.symbols), tokens_per_sample=shortest, position="none")
+        held = 16 * model.get_input_embeddings().weight.size(1) + 2 * size  # for each token, which sizes the batches
+        config = NetworkConfig(
+            len(vocabulary.symbols), tokens_per_sample=shortest, decoder_ffn_embed_dim=held, position="none"
+        )
         return cls(path, {"cfg": {}}, config, vocabulary, _sha256(model), repository, model.config.model_type, limit)
 
     @property
@@ -149,13 +152,17 @@ class _Borrowed(Transformer):
     def __init__(self, source: Pretrained) -> None:
         nn.Module.__init__(self)
         self.config, self.source, self.neural_cache = source.config, source, None
-        self.model, self.embed_positions = source.repository.model(torch.float32), source.config.new_position()
+        self.model, self.embed_positions = source.repository.model(), source.config.new_position()
         self.register_buffer("their_ids", torch.from_numpy(WholeTextCodec(source.vocabulary).their_ids))
         self._keeps_some = "logits_to_keep" in inspect.signature(self.model.forward).parameters
 
     def to(self, *args: Any, **kwargs: Any) -> "_Borrowed":
         """Only `from_pretrained` knows which values must stay in float32, such as a rotation's speeds."""
         if (dtype := torch.empty(0).to(*args, **kwargs).dtype) != self.dtype:
+            if self.source.kind == "bloom" and dtype.itemsize < 4:  # it rounds slope × position, not × distance
+                raise UserError(
+                    f"transformers garbles BLOOM's bias in half precision; use float32, or `convert` {self.source.path}"
+                )
             self.model = self.source.repository.model(dtype)
         return super().to(torch.empty(0, device=self.device).to(*args, **kwargs).device)
 

@@ -43,6 +43,8 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
     """Loads tensors, plain values and a few listed classes. `verify` also checks every byte's checksum."""
     if not path.is_file():
         hint = "name a .pt file in it" if path.is_dir() else "check the path"
+        if (path / "config.json").is_file():
+            hint = "only `eval` and `context` take a Hugging Face model, so `convert` it if it is BLOOM or MPT"
         raise UserError(f"the checkpoint {path} is not a file; {hint}")
     try:
         state = _load(path, verify, mmap)
@@ -66,6 +68,13 @@ def settings(state: State, section: str) -> dict[str, Any]:
         return flat | {"_name": flat.get("arch" if section == "model" else section)}
     values = state["cfg"].get(section) or {}
     return dict(vars(values) if isinstance(values, argparse.Namespace) else values)
+
+
+def tokens_a_step(state: State) -> int:
+    """In one batch of every rank."""
+    limits, length = settings(state, "dataset"), settings(state, "task").get("tokens_per_sample") or 1
+    samples = min(filter(None, [(limits.get("max_tokens") or 0) // length, limits.get("batch_size")]), default=1)
+    return samples * length * settings(state, "distributed_training").get("distributed_world_size", 1)
 
 
 def is_from_authors_fork(state: State) -> bool:
@@ -134,7 +143,9 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         return f"{path} holds a {found[1]}, and loading that could run code; save it again without that object"
     with path.open("rb") as file:
-        if file.read(64).startswith(LFS_POINTER):
+        if (start := file.read(64)).startswith(b"GGUF"):
+            return f"{path} is a GGUF file, for llama.cpp; give the checkpoint that it came from"
+        if start.startswith(LFS_POINTER):
             return f"{path} is a Git LFS pointer, not the checkpoint itself; run `git lfs pull` in its repository"
     intact = _newest_intact(path)
     remedy = f"the newest intact checkpoint beside it is {intact}" if intact else "restore it from a copy"

@@ -57,16 +57,29 @@ def _gather_shards_through_the_host(original: Function, optimizer: Any, group: A
     optimizer.optimizer.force_broadcast_object, oss._broadcast_object = True, broadcast
 
 
-def check_processes(cfg: Any) -> None:
-    settings = cfg.distributed_training
-    if not (cfg.common.cpu or cfg.common.tpu):
+def check_processes(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
+    """What fairseq would find only once its processes have started."""
+    common, settings = cfg.common, cfg.distributed_training
+    if not (common.cpu or common.tpu):
         check_gpus("--cpu")
-    if settings.ddp_backend != "fully_sharded":
-        return
-    if cfg.common.cpu or not torch.cuda.is_available():
-        raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
-    if int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1:
-        raise UserError("--ddp-backend fully_sharded needs several processes; with one, remove it")
+    alone, zero = (
+        int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1,
+        settings.zero_sharding != "none",
+    )
+    if settings.ddp_backend == "fully_sharded":
+        if common.cpu or not (torch.cuda.is_available() or gpus_are_elsewhere):
+            raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
+        if alone:
+            raise UserError("--ddp-backend fully_sharded needs several processes; with one, remove it")
+        if common.bf16 or zero:
+            raise UserError(
+                "--ddp-backend fully_sharded can't go with --bf16 or ZeRO; use fp16 and --zero-sharding none"
+            )
+    if zero and alone and "RANK" not in os.environ and not settings.distributed_init_method:
+        raise UserError("--zero-sharding needs several processes; with one, remove it")
+    flattens = common.fp16 and not (common.fp16_no_flatten_grads or common.memory_efficient_fp16)
+    if zero and flattens and not common.cpu and (torch.cuda.is_available() or gpus_are_elsewhere):
+        raise UserError("--zero-sharding can't shard fp16's flattened gradients; add --fp16-no-flatten-grads")
 
 
 @mend(utils, "call_main", expects="torch.cuda.device_count()")

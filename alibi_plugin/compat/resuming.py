@@ -55,6 +55,13 @@ def _claim_folder_and_check_paths(original: Function, cfg: Any, trainer: Any, **
     return loaded
 
 
+def resumes_itself(cfg: Any) -> bool:
+    """Whether the same command would go on from what this run saves."""
+    own = Path(cfg.restore_file).resolve() == Path(cfg.save_dir, "checkpoint_last.pt").resolve()
+    resets = cfg.reset_optimizer or cfg.reset_dataloader or cfg.reset_lr_scheduler
+    return (own or cfg.restore_file == "checkpoint_last.pt") and not resets
+
+
 def check_starting_points(cfg: Any, trainer: Any) -> None:
     folder, ending = Path(cfg.save_dir), f"{trainer.checkpoint_suffix or ''}.pt"
     resumes = (folder / f"checkpoint_last{ending}").exists()
@@ -63,6 +70,10 @@ def check_starting_points(cfg: Any, trainer: Any) -> None:
         path = (name or "").replace(".pt", ending)
         if name not in (None, "checkpoint_last.pt") and "://" not in path and not Path(path).is_file():
             raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
+    if resumes and not cfg.no_save and not resumes_itself(cfg):
+        logger.warning(
+            "this run does not continue checkpoint_last.pt in %s, and will replace it; see --continue-once", folder
+        )
     start = Path(cfg.finetune_from_model or "")
     if not cfg.no_save and start.name.startswith("checkpoint") and start.resolve().parent == folder.resolve():
         raise UserError(f"this run would replace {start}, which it starts from; choose a new --save-dir")
@@ -79,12 +90,28 @@ def _check_it_is_the_same_run(
         loading = decoder.keeping_own_weights(changed)
     try:
         with loading:
-            return original(self, filename, reset_optimizer, *args, **kwargs)
+            extra_state = original(self, filename, reset_optimizer, *args, **kwargs)
     except Exception as error:  # fairseq raises no narrower type
         if not (isinstance(cause := error.__context__, RuntimeError) and "state_dict" in str(cause)):
             raise
         misfit = str(cause).splitlines()[1].strip()[:200]
         raise UserError(f"the weights in {path} don't fit this model ({misfit}); use its sizes and parts") from None
+    if extra_state and path.is_file() and not (reset_optimizer or self.cfg.checkpoint.reset_dataloader):
+        _keep_the_place_in_the_epoch(path, extra_state["train_iterator"], self.cfg)
+    return extra_state
+
+
+def _keep_the_place_in_the_epoch(path: Path, place: dict[str, Any], cfg: Any) -> None:
+    """fairseq counts each rank's batches, which means another place once their size or the ranks' number changes."""
+    saved = reading.read_checkpoint(path, verify=False)
+    before, now = reading.tokens_a_step(saved), reading.tokens_a_step({"cfg": cfg})
+    if before != now and place.get("iterations_in_epoch"):
+        place["iterations_in_epoch"] = place["iterations_in_epoch"] * before // now
+        logger.warning(
+            "all ranks' batches now have %d tokens, not %d, so this epoch may repeat some text and skip other",
+            now,
+            before,
+        )
 
 
 def check_same_run(path: Path, trainer: Any, warm_start: bool) -> set[str] | None:
@@ -98,14 +125,28 @@ def check_same_run(path: Path, trainer: Any, warm_start: bool) -> set[str] | Non
     configs = _configs(state, path, trainer, vocabulary.symbols)
     changed = _check_changes(path, *configs, warm_start) if configs else None
     if not warm_start and state.get("last_optimizer_state"):
-        _check_same_criterion(path, state, trainer)
+        _check_same_optimisation(path, state, trainer)
+    elif not warm_start:
+        logger.warning("%s has no optimizer state, so the updates and their schedule start again from 0", path)
     return changed
 
 
-def _check_same_criterion(path: Path, state: State, trainer: Any) -> None:
+def _check_same_optimisation(path: Path, state: State, trainer: Any) -> None:
     if state["optimizer_history"][-1]["criterion_name"] != type(trainer.get_criterion()).__name__:
         name = reading.settings(state, "criterion").get("_name")
         raise UserError(f"{path} was trained with another loss; to resume it, pass --criterion {name}")
+    if (saved := _optimizer_of(state)) != _optimizer_of({"cfg": trainer.cfg}):
+        raise UserError(f"{path} was trained with {saved}; pass the same, or start afresh with --finetune-from-model")
+
+
+def _optimizer_of(state: State) -> str:
+    common = reading.settings(state, "common")
+    wrappers: dict[str, tuple[str, ...]] = {
+        "memory-efficient half precision": ("memory_efficient_fp16", "memory_efficient_bf16")
+    }
+    wrappers |= {"--fp16 or --bf16": ("fp16", "bf16"), "--amp": ("amp",)}
+    precision = next((name for name, flags in wrappers.items() if any(map(common.get, flags))), "float32")
+    return f"--optimizer {reading.settings(state, 'optimizer').get('_name')} in {precision}"
 
 
 def _configs(state: State, path: Path, trainer: Any, symbols: list[str]) -> tuple[NetworkConfig, NetworkConfig] | None:

@@ -20,6 +20,7 @@ from fairseq.distributed import utils as distributed_utils
 from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
+from alibi_plugin.compat.resuming import resumes_itself
 from alibi_plugin.compat.training import is_training
 
 logger = logging.getLogger(__name__)
@@ -112,7 +113,8 @@ def _save(run: _Run, cause: str) -> None:
     if dist.is_initialized():
         _signal_to_any_rank(run)  # a launcher kills all ranks once one ends, so they wait for the one that writes
     if run.trainer.is_data_parallel_master:
-        outcome = "saved; the same command resumes" if saves else "nothing was saved"
+        resumes = resumes_itself(settings) and not settings.no_save_optimizer_state
+        outcome = "saved" + "; the same command resumes" * resumes if saves else "nothing was saved"
         logger.warning("stopped by %s after %d updates, and %s", cause, updates, outcome)
 
 

@@ -19,6 +19,7 @@ from fairseq.dataclass.initialize import add_defaults
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
 
+from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.compat.distributed import check_processes
 from alibi_plugin.compat.resuming import check_same_run, check_starting_points
 from alibi_plugin.compat.saving import LINK_ABOVE
@@ -73,8 +74,7 @@ def plan_training(words: Sequence[str]) -> Plan:
     cfg = parsed(words)
     distributed, folder = cfg.distributed_training, Path(cfg.checkpoint.save_dir)
     processes, sharding = distributed.distributed_world_size, (distributed.zero_sharding, distributed.ddp_backend)
-    if torch.cuda.device_count() or distributed.ddp_backend != "fully_sharded" or processes == 1:
-        check_processes(cfg)  # otherwise this may be a login node
+    check_processes(cfg, gpus_are_elsewhere=processes > 1)  # this may be a login node
     check_writable(folder / "checkpoint_last.pt", "--save-dir")
     model, task = weightless_model(cfg)
     with _as_user_error(), warnings.catch_warnings(action="ignore"):
@@ -84,11 +84,13 @@ def plan_training(words: Sequence[str]) -> Plan:
     parameters = sum(each.numel() for each in model.parameters())
     precision = next((name for name in ("fp16", "bf16", "amp") if cfg.common[name]), "fp32")
     state = _State(parameters, precision in ("fp16", "bf16"), _MOMENTS.get(cfg.optimizer._name, 1))
-    config, updates = getattr(model.decoder, "config", None), cfg.optimization.max_update or None
+    config, shards = getattr(model.decoder, "config", None), len(cfg.task.data.split(os.pathsep))  # an epoch reads one
     activations = _activation_bytes(config, batch_tokens, precision) if isinstance(config, NetworkConfig) else None
     checkpoint = state.saved_bytes(with_optimizer=not cfg.checkpoint.no_save_optimizer_state)
     tokens = batch_tokens * cfg.optimization.update_freq[0] * processes
-    files = _files_kept(cfg.checkpoint, updates, training_tokens / tokens, linked=checkpoint > LINK_ABOVE)
+    by_epochs = math.ceil(cfg.optimization.max_epoch * training_tokens / shards / tokens)
+    updates = min(filter(None, [cfg.optimization.max_update, by_epochs]), default=None)
+    files = _files_kept(cfg.checkpoint, updates, training_tokens / shards / tokens, linked=checkpoint > LINK_ABOVE)
     memory = activations and activations + state.device_bytes(processes, *sharding) + _RUNTIME_BYTES
     free = shutil.disk_usage(
         next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
@@ -163,7 +165,8 @@ def _open_checkpoint(trainer: Any) -> int:
     if not warm_start:
         check_same_run(path, trainer, warm_start)
     trainer.load_checkpoint(str(path), reset_optimizer=True, reset_meters=True)
-    return 0 if warm_start else trainer._optim_history[-1]["num_updates"]
+    starts_afresh = warm_start or not read_checkpoint(path, verify=False).get("last_optimizer_state")
+    return 0 if starts_afresh else trainer._optim_history[-1]["num_updates"]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Does a model gain from more context? It predicts the same targets after more and more of the text before them."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,8 @@ class ContextResult(Result):
     control_gain: float | None = None
     control_gain_interval: Interval | None = None
     control_data: str = ""
+    first_length: int | None = None
+    targets_sha256: str | None = None
     far_bigram_tokens: int = 0
     far_bigram_nll: float | None = None
     far_bigram_gain: float | None = None
@@ -88,6 +91,8 @@ def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: 
         gain_interval=grouped_interval(gains, groups),
         control_gain=float(control_gains.mean()),
         control_gain_interval=grouped_interval(control_gains, groups),
+        first_length=passages.shortest,
+        targets_sha256=hashlib.sha256(passages.rows[:, -passages.block :].tobytes()).hexdigest(),
         control_data=passages.strangers_from,
         far_bigram_tokens=int(far.sum()),
         far_bigram_nll=float(losses[far].mean()) if far.any() else None,

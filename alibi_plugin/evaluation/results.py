@@ -47,6 +47,7 @@ class Result:
     rope_scaling: str | None = None
     cache: dict[str, Any] | None = None  # its sharpness and share, and the text that they were chosen_on
     settings_sha256: str | None = None  # of how it was trained, apart from the seed
+    updates: int | None = None  # that it was trained for
     label: str = ""  # the user's, from `compare --sweep`
 
     @property

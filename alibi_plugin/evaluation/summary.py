@@ -28,7 +28,7 @@ Curve = dict[int, Value | None]  # by length; None where the model can't take it
 # What may tell two models with one method apart, in the order in which a label gets it.
 _TRAITS: list[Callable[[Result], str]] = [
     lambda row: f"trained at {row.train_length}" * bool(row.train_length and not row.label),
-    lambda row: "same targets" if _is_context(row) else row.mode,
+    lambda row: f"same targets from {first}" if (first := getattr(row, "first_length", None)) else row.mode,
     lambda row: row.dtype,
     lambda row: row.data,
 ]
@@ -49,11 +49,13 @@ def curves(rows: Sequence[Result], value: Callable[[Result], float | None]) -> d
     if len(hashes) > 1 or len({row.tokens for row in rows} - {0}) > 1:
         logger.warning("these results are from different texts or tokenizers, so their perplexities can't be compared")
     groups = [seeds for alike in _split(rows, _kind) for text in _by_text(alike) for seeds in _seeds_together(text)]
-    return {label: _curve(group, value) for label, group in zip(_labels(groups), groups, strict=True)}
-
-
-def _is_context(row: Result) -> bool:
-    return isinstance(row, ContextResult) and row.gain is not None
+    labelled = dict(zip(_labels(groups), groups, strict=True))
+    for label, group in labelled.items():
+        if len(updates := sorted({row.updates for row in group if row.updates})) > 1:
+            logger.warning(
+                "the seeds of %s had from %d to %d updates; is one unfinished?", label, updates[0], updates[-1]
+            )
+    return {label: _curve(group, value) for label, group in labelled.items()}
 
 
 def _kind(row: Result) -> Hashable:
@@ -62,7 +64,10 @@ def _kind(row: Result) -> Hashable:
 
 def _by_text(rows: list[Result]) -> list[list[Result]]:
     """A row without a score goes with the first of its model's."""
-    scored = _split([row for row in rows if row.tokens], lambda row: (row.tokens, _TRAITS[1](row)))
+    scored = _split(
+        [row for row in rows if row.tokens],
+        lambda row: (row.tokens, _TRAITS[1](row), getattr(row, "targets_sha256", None)),
+    )
     unscored: list[Result] = []
     for row in (each for each in rows if not each.tokens):
         homes = [group for group in scored if any(each.checkpoint == row.checkpoint for each in group)]
@@ -73,7 +78,8 @@ def _by_text(rows: list[Result]) -> list[list[Result]]:
 def _seeds_together(rows: list[Result]) -> list[list[Result]]:
     """Checkpoints are averaged only if they had the same settings, as far as is recorded, and each another seed."""
     groups = []
-    for alike in _split(rows, lambda row: row.settings_sha256):
+    settings = {_model(row): row.settings_sha256 for row in rows if row.settings_sha256}
+    for alike in _split(rows, lambda row: settings.get(_model(row))):
         for named in [alike] if _has_distinct_seeds(alike) else _split(alike, _without_seed):
             groups += [named] if _has_distinct_seeds(named) else _split(named, _model)
     return groups
@@ -112,7 +118,10 @@ def _labels(groups: list[list[Result]]) -> list[str]:
     for more in (_without_seed, lambda row: f"{row.tokens:,} tokens", lambda row: _model(row)[-12:]):
         pairs = list(zip(labels, map(more, firsts), strict=True))
         labels = [f"{old} ({new})" if len({b for a, b in pairs if a == old}) > 1 else old for old, new in pairs]
-    return labels
+    return [
+        f"{label} ({labels[:index].count(label) + 1})" if labels.count(label) > 1 else label
+        for index, label in enumerate(labels)
+    ]
 
 
 def _curve(rows: list[Result], value: Callable[[Result], float | None]) -> Curve:

@@ -67,6 +67,7 @@ def provenance(checkpoint: Checkpoint, stream: TokenStream) -> dict[str, Any]:
         "checkpoint": printable(checkpoint.path),
         "checkpoint_sha256": checkpoint.sha256,
         "seed": checkpoint.seed,
+        "updates": checkpoint.updates,
         "settings_sha256": checkpoint.settings_sha256,
         "data": printable(stream.name),
         "data_sha256": hashlib.sha256(stored.data).hexdigest(),

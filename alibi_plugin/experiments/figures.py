@@ -65,7 +65,9 @@ def print_report(outcomes: list[Outcome]) -> None:
 def _label(outcome: Outcome, outcomes: list[Outcome]) -> str:
     run = outcome.run
     if run.label:
-        return run.label if len({each.run.name for each in outcomes}) == 1 else f"{run.name}, {run.label}"
+        names = {each.run.name for each in outcomes}
+        lengths = {each.run.length for each in outcomes if each.run.label == run.label}
+        return f"{run.name}, " * (len(names) > 1) + run.label + f", trained at {run.length}" * (len(lengths) > 1)
     return run.name if run.length == outcomes[0].run.length else f"{run.name}, trained at {run.length}"
 
 

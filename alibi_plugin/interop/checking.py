@@ -16,8 +16,10 @@ from alibi_plugin.text.codec import TextCodec
 
 SCORED = 32  # of the sample's last positions
 TOLERANCE = 1e-3  # of their mean difference, in nats
+GELU_TOLERANCE = 5e-3  # where the other tool only approximates the model's GELU
 
 _MOST_BEYOND = 512
+_REMEDY = "use another format, or the model as it is"
 _LINES = ("It was 7 o'clock, and “naïve” cafés—all 1,024—shut.", "  Two  spaces,\ta tab ", "", "東京 🙂 Ⅳ", "a <b> c")
 
 
@@ -63,7 +65,9 @@ def own_ids(network: Transformer, codec: TextCodec, text: str) -> list[int]:
 
 
 @torch.inference_mode()
-def compared(network: Transformer, ids: list[int], tool: str, answer: Callable[[], Answer]) -> str:
+def compared(
+    network: Transformer, ids: list[int], tool: str, answer: Callable[[], Answer], tolerance: float = TOLERANCE
+) -> str:
     """A line for the user. A difference beyond rounding is an error."""
     try:
         theirs = answer()
@@ -71,12 +75,14 @@ def compared(network: Transformer, ids: list[int], tool: str, answer: Callable[[
         return f"not checked, since {missing}"
     if theirs.ids != ids:
         place = next((i for i, pair in enumerate(zip(ids, theirs.ids, strict=False)) if pair[0] != pair[1]), len(ids))
-        raise UserError(f"{tool} cuts a sample text differently, from token {place}, so nothing was written")
+        raise UserError(f"{tool} cuts a sample text differently, from token {place}, so nothing was written; {_REMEDY}")
     ours = network.predict(torch.tensor([ids]), last=len(theirs.logits)).log_probs()[0]
     differences = (theirs.logits.double().log_softmax(-1) - ours).abs()
     mean, largest = float((differences * ours.exp()).sum(1).mean()), float(differences.max())
-    if not mean <= TOLERANCE:
-        raise UserError(f"log-probabilities in {tool} differ by {mean:.1e} on a sample text, so nothing was written")
+    if not mean <= tolerance:
+        raise UserError(
+            f"log-probabilities in {tool} differ by {mean:.1e} on a sample text, so nothing was written; {_REMEDY}"
+        )
     return (
         f"checked in {tool} on {len(ids):,} tokens: the same ids, and log-probabilities that differ by "
         f"{mean:.1e} on average and {largest:.1e} at most"

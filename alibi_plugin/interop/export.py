@@ -7,7 +7,7 @@ from typing import Any
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError
-from alibi_plugin.interop.checking import compared, own_ids, sample_text
+from alibi_plugin.interop.checking import GELU_TOLERANCE, TOLERANCE, compared, own_ids, sample_text
 from alibi_plugin.interop.formats import bloom, gguf, own_code
 from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import built_aside
@@ -19,7 +19,7 @@ _FORMATS: dict[str, Any] = {"transformers": own_code, "bloom": bloom, "gguf": gg
 
 def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
     """Returns a line on what the check found."""
-    module, codec = _FORMATS[format], checkpoint.codec
+    module, codec, config = _FORMATS[format], checkpoint.codec, checkpoint.config
     if obstacle := module.obstacle(checkpoint):
         raise UserError(f"the {format} format can't hold a model with {obstacle}; use --format transformers")
     network = checkpoint.network(attention_backend=DEFAULT_BACKEND)
@@ -28,6 +28,15 @@ def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
     if codec.tokenizer.name == "moses":
         text = " ".join(codec.tokenizer.tokenize(text)).replace("\0", "\n")
         logger.info("this model has Moses's words, so the export takes text that is already tokenized")
+    approximates = (
+        config.activation_fn != "relu" if module is gguf else module is bloom and config.activation_fn == "gelu"
+    )
     with built_aside(destination) as aside:
         module.write(checkpoint, network, aside)
-        return compared(network, ids, module.TOOL, partial(module.answer, aside, text))
+        return compared(
+            network,
+            ids,
+            module.TOOL,
+            partial(module.answer, aside, text),
+            GELU_TOLERANCE if approximates else TOLERANCE,
+        )

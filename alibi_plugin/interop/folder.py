@@ -35,7 +35,7 @@ print(generate("It was", max_new_tokens=30)[0]["generated_text"])
 ```
 
 - The tokenizer puts token {config.start_token} before each text, as in training. Give lm-evaluation-harness
-  `prefix_token_id={config.start_token}`, and for perplexity tasks also `add_bos_token=False`.
+  `prefix_token_id={config.start_token}` and a `max_length`, and for perplexity tasks also `add_bos_token=False`.
 - No token ends generation, so set `max_new_tokens`.
 {notes}"""
 

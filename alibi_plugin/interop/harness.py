@@ -1,4 +1,4 @@
-"""A checkpoint as a model of lm-evaluation-harness, with the conventions of its own `hf` model."""
+"""A checkpoint as a model of lm-evaluation-harness. It cuts texts into windows as the `hf` model does."""
 
 import logging
 import sys
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _USUAL_WINDOW = 2048
 _USUAL_NEW_TOKENS = 256
 _PROMPTS_AT_ONCE = 16
+_SHOTS = "that hides few-shot examples too, so set the task's fewshot_delimiter to one line end"
 _LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 
 
@@ -38,11 +39,13 @@ class HarnessModel(LM):
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool | None]]:
         wanted = [self._within_window(self.model.request(_without_trailing_space(*each.args))) for each in requests]
         self.model.note_unknown([each.ids[-each.scored :] for each in wanted if each.scored], "continuations'")
+        self.model.note_blank_lines([each.ids for each in wanted], _SHOTS)
         return [(each.log_prob, each.is_greedy) for each in answers(self.model.network, wanted, True, True)]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         texts = [self.model.request(("", each.args[0])).ids for each in requests]
         self.model.note_unknown(texts, "texts'")
+        self.model.note_blank_lines(texts)
         if not self.model.codec.tokenizer.lossless:
             logger.warning("the tokenizer drops some text, such as repeated spaces, which flatters bits per byte")
         windows = [self._windows(ids) for ids in texts]
@@ -53,7 +56,9 @@ class HarnessModel(LM):
         alike: dict[tuple[Decoding, tuple[str, ...]], list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             decoding, stops = _decoding(request.args[1])
+            stops += tuple(filter(None, [self.model.codec.end_of_text]))
             alike[replace(decoding, seed=index) if decoding.samples else decoding, stops].append(index)
+        self.model.note_blank_lines([self.model.codec.prompt_ids(each.args[0]) for each in requests], _SHOTS)
         texts: dict[int, str] = {}
         with progress("generating", len(requests)) as advance:
             for (decoding, stops), indices in alike.items():
@@ -118,7 +123,7 @@ def run_harness(model: LanguageModel, max_length: int | None, flags: list[str]) 
     sys.argv = ["alibi-lm harness", "run", "--model", "alibi", "--device", str(model.device), *flags]
     try:
         cli_evaluate()
-    except (ValueError, NotImplementedError) as error:
+    except (ValueError, NotImplementedError, ConnectionError) as error:
         if isinstance(error, UserError):
             raise
         raise UserError(f"the harness stopped ({first_line(error)[:300]}); see `lm-eval run --help`") from None

@@ -57,7 +57,7 @@ def import_model(path: Path, destination: Path) -> str:
         with aside.open("wb") as file:
             torch.save({"cfg": cfg, "model": weights, "task_state": make_record(vocabulary)}, file)
         del weights
-        return _checked(Checkpoint.open(aside), model.float(), repository.load("AutoTokenizer"), tokenizer.start)
+        return _checked(Checkpoint.open(aside), model, repository.load("AutoTokenizer"), tokenizer.start)
 
 
 def _bloom_flags(settings: Any, path: Path) -> dict[str, Any]:
@@ -88,9 +88,13 @@ def _specials(tokenizer: TheirTokenizer, size: int, path: Path) -> list[int]:
     library = HuggingFace(tokenizer.saved).library
     ids, added = library.get_vocab(), library.get_added_tokens_decoder()
     unused = sorted({*range(size)} - {*ids.values()}, reverse=True)
+    ids = {piece: index for piece, index in ids.items() if index < size}
     is_bytes = ids.keys() >= {*ByteLevel.alphabet()}
     never_in_utf8 = [ids[chr(byte)] for byte in range(0xF8, 0x100)] if is_bytes else []
-    markers = sorted((each for each in added if added[each].special), key=lambda each: "pad" not in added[each].content)
+    markers = sorted(
+        (each for each in added if added[each].special and each < size),
+        key=lambda each: "pad" not in added[each].content,
+    )
     spare = [each for each in (*unused, *never_in_utf8, *markers) if each not in (tokenizer.start, tokenizer.unknown)]
     if len(spare) < 3 - (tokenizer.unknown is not None):
         raise UserError(
@@ -100,7 +104,6 @@ def _specials(tokenizer: TheirTokenizer, size: int, path: Path) -> list[int]:
 
 
 def _weights(model: Any, config: NetworkConfig, their_ids: Tensor) -> dict[str, Tensor]:
-    """In the precision in which they were published."""
     is_bloom = model.config.model_type == "bloom"
     names = dict(_ENDS[model.config.model_type])
     for index in range(config.decoder_layers):
@@ -115,7 +118,13 @@ def _weights(model: Any, config: NetworkConfig, their_ids: Tensor) -> dict[str, 
         for kind, x in (("weight", module.weight.detach()), ("bias", bias.detach())):
             parts = _unfused(x, model.config) if new.endswith("qkv") else {"": x}
             weights |= {f"{new.removesuffix('qkv')}{name}.{kind}": part for name, part in parts.items()}
-    return {f"decoder.{name}": weight for name, weight in weights.items()}
+    return {f"decoder.{name}": _narrowed(weight) for name, weight in weights.items()}
+
+
+def _narrowed(weight: Tensor) -> Tensor:
+    """To the precision in which it was published."""
+    narrow = (weight.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+    return next((each for each in narrow if torch.equal(each.float(), weight)), weight)
 
 
 def _unfused(x: Tensor, settings: Any) -> dict[str, Tensor]:
@@ -125,7 +134,7 @@ def _unfused(x: Tensor, settings: Any) -> dict[str, Tensor]:
     else:
         q, k, v = x.chunk(3)
         if scale := settings.attn_config.softmax_scale:
-            q = q.float() * scale * math.sqrt(settings.hidden_size / heads)
+            q = q * scale * math.sqrt(settings.hidden_size / heads)
     return {f"self_attn.{role}_proj": each.clone() for role, each in zip("qkv", (q, k, v), strict=True)}
 
 

@@ -58,11 +58,12 @@ class AlibiForCausalLM(PreTrainedModel, GenerationMixin):
         logits_to_keep: int = 0,
         output_hidden_states: bool | None = None,
         num_items_in_batch: Tensor | int | None = None,
-        **unused: Any,
+        **others: Any,
     ) -> CausalLMOutputWithPast:
         """Positions follow from the mask. A cache is made only if `use_cache` asks for one."""
         if attention_mask is not None:
             input_ids = input_ids.masked_fill(attention_mask[:, -input_ids.size(1) :] == 0, PAD)
+        _refuse_packing(input_ids, others.get("position_ids"))
         state = self._state(past_key_values if cache is None else cache, use_cache, len(input_ids))
         hiddens: list[Tensor] | None = [] if output_hidden_states else None
         last = None if labels is not None or output_hidden_states else logits_to_keep
@@ -87,6 +88,11 @@ class AlibiForCausalLM(PreTrainedModel, GenerationMixin):
 
     def _init_weights(self, module: nn.Module) -> None:
         """The network draws its own."""
+
+
+def _refuse_packing(inputs: Tensor, positions: Tensor | None) -> None:
+    if positions is not None and ((positions.diff() < 1) & (inputs[:, :-1] != PAD) & (inputs[:, 1:] != PAD)).any():
+        raise ValueError("this model ignores position_ids, so packed examples would see each other; pad them instead")
 
 
 def _mean_loss(log_probs: Tensor, labels: Tensor, inputs: Tensor, count: Tensor | int | None) -> Tensor:

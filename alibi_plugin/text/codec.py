@@ -44,6 +44,8 @@ class TokenStream:
 
 
 class TextCodec:
+    end_of_text: str | None = None  # a marker after which a model's writing means nothing
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
         self.tokenizer: Tokenizer = recorded_tokenizer(vocabulary.files, vocabulary.origin)

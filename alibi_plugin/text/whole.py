@@ -28,6 +28,7 @@ class TheirTokenizer(NamedTuple):
     saved: bytes  # a tokenizer.json
     start: int  # the id that a text follows
     unknown: int | None
+    end: str | None  # how its EOS is spelt
     splits_specials: bool  # "<s>" in a text stays text
 
 
@@ -42,12 +43,10 @@ def reads_whole_text(vocabulary: Vocabulary) -> bool:
 def whole_text_vocabulary(tokenizer: TheirTokenizer, size: int, specials: Specials, origin: str) -> Vocabulary:
     """For a model with `size` ids. Ours are `specials`, and then the others in their order."""
     pieces = {index: piece for piece, index in HuggingFace(tokenizer.saved).library.get_vocab().items()}
-    if max(pieces) >= size:
-        raise UserError(f"the tokenizer of {origin} has {max(pieces) + 1:,} ids and the model {size:,}; mend its files")
     unused = (f"madeupword{number:04}" for number in range(size))
     words = (_symbol(pieces[each], each) if each in pieces else next(unused) for each in _others(size, specials))
     settings = {"format_version": FORMAT_VERSION, "name": _NAME, "size": size, "specials": list(specials)}
-    settings["splits_specials"] = tokenizer.splits_specials
+    settings |= {"splits_specials": tokenizer.splits_specials, "end": tokenizer.end}
     files = {DICTIONARY: "".join(f"{word} 1\n" for word in words), TOKENIZER_SETTINGS: json.dumps(settings)}
     return Vocabulary(
         {name: text.encode() for name, text in files.items()} | {TOKENIZER_MODEL: tokenizer.saved}, origin
@@ -59,7 +58,8 @@ def _others(size: int, specials: Specials) -> list[int]:
 
 
 def _symbol(piece: str, index: int) -> str:
-    return piece if piece.isprintable() and piece not in SPECIALS else f"<#{index}>"
+    is_ours = piece in SPECIALS or piece.startswith(("madeupword", "<#"))
+    return piece if piece.isprintable() and not is_ours else f"<#{index}>"
 
 
 class WholeTextCodec(TextCodec):
@@ -69,6 +69,7 @@ class WholeTextCodec(TextCodec):
         settings = json.loads(vocabulary.files[TOKENIZER_SETTINGS])
         self.tokenizer.library.encode_special_tokens = settings["splits_specials"]
         specials = [-1 if each is None else each for each in settings["specials"]]
+        self.end_of_text = settings["end"]
         self.their_ids = np.array([*specials, *_others(settings["size"], specials)])  # by our id
 
     @cached_property
@@ -114,6 +115,9 @@ class WholeTextCodec(TextCodec):
         return TokenStream(name, ids, count_words(text), len(text.encode()), is_spelt=spelt)
 
     def _ours(self, their_ids: list[int]) -> np.ndarray:
+        if (last := max(their_ids, default=0)) >= len(self.our_ids):
+            piece = self.tokenizer.library.id_to_token(last)
+            raise UserError(f"the text has {piece!r}, which the tokenizer knows and the model does not; replace it")
         if PAD in (ids := self.our_ids[np.array(their_ids, np.int64)]):
             raise UserError(f"the text has {self.decode([PAD])!r}, which this model takes for padding; replace it")
         return ids

@@ -48,7 +48,7 @@ def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
     weights["lm_head.weight"] = _padded(plain.outputs, config.vocabulary, wide.width)
     settings = {"model_type": "bloom", "architectures": ["BloomForCausalLM"], "tie_word_embeddings": False}
     sizes = {"hidden_size": wide.width, "n_layer": len(plain.blocks), "n_head": config.heads}
-    notes = ["Its weights are rescaled to fit BLOOM. Run it in float32 or bfloat16, and don't fine-tune it."]
+    notes = ["Its weights are rescaled to fit BLOOM. Run it in float32 alone, and don't fine-tune it."]
     write_folder(folder, checkpoint, weights, settings | sizes | {"layer_norm_epsilon": wide.epsilon}, notes)
 
 
