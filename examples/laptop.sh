@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A small model on WikiText-2 or your own text, in minutes on a CPU: 3,000 updates of 1,024 tokens.
-# The settings are ours; docs/results.md has figures at this scale.
+# The settings are ours; docs/replication.md has figures at this scale.
 #
 #   scripts/preprocess.sh my-text data-bin/mine
 #   examples/laptop.sh data-bin/mine checkpoints/mine

@@ -115,7 +115,8 @@ def test_training_scoring_and_the_gpu_tests_need_nothing_that_the_wheelhouse_lea
 
 
 def test_the_wheelhouse_holds_what_the_node_lacks(wheelhouse, tmp_path):
-    freeze = "torch==2.11.0+cu130\r\nnumpy @ file:///numpy.whl\r\n# a note\r\nRich==14.0\r\nomegaconf==2.3.0\r\nhydra-core @ file:///x\r\n-e .\r\n"
+    freeze = "torch==2.11.0+cu130\r\nnumpy @ file:///numpy.whl\r\n# a note\r\n"
+    freeze += "Rich==14.0\r\nomegaconf==2.3.0\r\nhydra-core @ file:///x\r\n-e .\r\n"
     (tmp_path / "freeze.txt").write_bytes(freeze.encode("utf-16"))
     packed = wheelhouse.lacking(wheelhouse.read_freeze(tmp_path / "freeze.txt"), ["3.12"])
     assert packed["omegaconf"] == "2.0.6"

@@ -12,8 +12,8 @@ _QUANTITIES = {
     "perplexity": "perplexity",
     "word-perplexity": "perplexity per word",
     "bits-per-byte": "bits per byte",
-    "gain": "change in perplexity, %",
-    "control-gain": "change in the control, %",
+    "gain": "change in perplexity (%)",
+    "control-gain": "change in the control (%)",
 }
 
 

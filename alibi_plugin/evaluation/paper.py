@@ -14,7 +14,7 @@ from alibi_plugin.output.tables import number
 Curves = Mapping[str, Curve]
 
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))  # with the markers, these do without colour
-_LABEL_CHARACTERS_AN_INCH = 15
+_LABEL_CHARACTERS_AN_INCH = 18
 _STYLE: dict[str, Any] = {"font.size": 8, "legend.fontsize": 7, "lines.linewidth": 1.1, "lines.markersize": 3.5}
 _STYLE |= {"savefig.dpi": 300, "svg.fonttype": "path"}
 
@@ -72,5 +72,5 @@ def write_figure(curves: Curves, quantity: str, path: Path, inches: float) -> No
         lengths = sorted({length for curve in curves.values() for length in curve})
         charts.log_x(axes, lengths[:: -(-len(lengths) // max(2, int(2 * inches)))], "length in tokens")
         charts.wide_range_y(axes, quantity)
-        labels = [fill(label, int(inches * _LABEL_CHARACTERS_AN_INCH)) for label in curves]
+        labels = [fill(label, int(inches * _LABEL_CHARACTERS_AN_INCH) - 12) for label in curves]
         axes.figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns, handlelength=3.2)

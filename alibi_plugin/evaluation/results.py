@@ -110,4 +110,5 @@ def read_saved(path: Path, kind: type[Row], section: str) -> tuple[list[Row], bo
 
 def _row(kind: type[Row], saved: dict[str, Any]) -> Row:
     values = {each.name: saved[each.name] for each in fields(kind) if each.name in saved}
-    return kind(**values | {name: tuple(each) for name, each in values.items() if name.endswith("interval") and each})
+    values |= {name: tuple(each) for name, each in values.items() if name.endswith("interval") and each}
+    return kind(**values)

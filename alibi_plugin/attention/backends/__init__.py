@@ -71,7 +71,7 @@ def _run_best(call: Call) -> Tensor:
 
 def explain_choice(call: Call) -> tuple[str, list[str]]:
     """The back end that `auto` takes, and why it passes over each that it would prefer."""
-    reasons = []
+    reasons: list[str] = []
     for name, backend in list(_registry.items())[::-1]:
         reason = backend.obstacle(call) or (None if backend.pays(call) else "it is slower here")
         if not (reason or backend.proven or is_trusted(backend.run, *Setting.of(name, call))):
