@@ -295,7 +295,7 @@ def test_training_out_of_memory_names_the_setting_instead_of_skipping_batches(co
     def too_large(*_, **__):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    monkeypatch.setattr(AlibiDecoder, "features", too_large)
+    monkeypatch.setattr(AlibiDecoder, "predict", too_large)
     with pytest.raises(UserError, match="out of memory; lower --max-tokens"):
         fairseq_train(corpus, tmp_path, "--max-epoch 1")
 

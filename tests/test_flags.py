@@ -92,7 +92,8 @@ HONOURED = {
         decoder_learned_pos layernorm_embedding no_scale_embedding checkpoint_activations offload_activations
         decoder_layerdrop decoder_layers_to_keep quant_noise_pq quant_noise_pq_block_size min_params_to_wrap position
         attention_window attention_backend alibi_slopes alibi_trainable_slopes post_norm position_options kv_heads
-        qk_norm key_shift document_mask norm gated_ffn scalable_softmax pointer momentum weight_decay""",
+        qk_norm key_shift document_mask norm gated_ffn scalable_softmax pointer momentum weight_decay
+        norm_epsilon clip_qkv""",
 }
 REFUSED_BY_THE_MODEL = {"character_embeddings", "base_layers", "decoder_xformers_att_config", "quant_noise_scalar"}
 NOT_ABOUT_LANGUAGE_MODELS = {"distributed_training", "optimization", "checkpoint", "EMA configuration"}

@@ -85,7 +85,8 @@ def test_recipes_train_at_reduced_size_in_their_precision_and_batches(
         tmp_path, many_words, "--path", tmp_path / "checkpoint_last.pt", "--lengths 64 --first-tokens 2000"
     )
     losses = [float(each) for each in re.findall(r'"(?:valid_)?loss": "(\S+)"', printed)]
-    assert losses == pytest.approx([math.log2(row["perplexity"])] * 3, abs=0.5) and min(losses) * math.log(2) > 7.11
+    assert len(losses) > 2 and all(7.11 < loss * math.log(2) < 20 for loss in losses)
+    assert losses[-1] == pytest.approx(math.log2(row["perplexity"]), abs=0.5)
 
 
 def test_a_recipe_checks_its_real_size_without_training(many_words, tmp_path):

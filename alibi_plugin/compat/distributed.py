@@ -35,6 +35,7 @@ def _data_parallel(module: torch.nn.Module, **options: Any) -> DistributedDataPa
 substitute(distributed_fairseq_model, "DistributedDataParallel", _data_parallel, expects="[args.device_id]")
 
 
+ZERO_ALONE = "--zero-sharding needs several processes; with one, remove it"
 # The others wait in a collective while rank 0 saves, which can take longer than NCCL's 10 minutes.
 _PATIENCE = timedelta(hours=1)
 _patient = {name: partial(getattr(dist, name), timeout=_PATIENCE) for name in ("init_process_group", "new_group")}
@@ -47,6 +48,8 @@ def _gather_shards_through_the_host(original: Function, optimizer: Any, group: A
 
     fairscale's other way to send them copies a byte at a time, so that is replaced too.
     """
+    if not dist.is_initialized():
+        raise UserError(ZERO_ALONE)
     original(optimizer, group)
     oss: Any = importlib.import_module("fairscale.optim.oss")
 
@@ -75,8 +78,6 @@ def check_processes(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
             raise UserError(
                 "--ddp-backend fully_sharded can't go with --bf16 or ZeRO; use fp16 and --zero-sharding none"
             )
-    if zero and alone and "RANK" not in os.environ and not settings.distributed_init_method:
-        raise UserError("--zero-sharding needs several processes; with one, remove it")
     flattens = common.fp16 and not (common.fp16_no_flatten_grads or common.memory_efficient_fp16)
     if zero and flattens and not common.cpu and (torch.cuda.is_available() or gpus_are_elsewhere):
         raise UserError("--zero-sharding can't shard fp16's flattened gradients; add --fp16-no-flatten-grads")

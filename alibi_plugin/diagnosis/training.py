@@ -20,7 +20,7 @@ from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.trainer import Trainer
 
 from alibi_plugin.checkpoints.reading import read_checkpoint
-from alibi_plugin.compat.distributed import check_processes
+from alibi_plugin.compat.distributed import ZERO_ALONE, check_processes
 from alibi_plugin.compat.resuming import check_same_run, check_starting_points
 from alibi_plugin.compat.saving import LINK_ABOVE
 from alibi_plugin.compat.training import check_needed_flags
@@ -75,6 +75,8 @@ def plan_training(words: Sequence[str]) -> Plan:
     distributed, folder = cfg.distributed_training, Path(cfg.checkpoint.save_dir)
     processes, sharding = distributed.distributed_world_size, (distributed.zero_sharding, distributed.ddp_backend)
     check_processes(cfg, gpus_are_elsewhere=processes > 1)  # this may be a login node
+    if processes == 1 and distributed.zero_sharding != "none":
+        raise UserError(ZERO_ALONE)
     check_writable(folder / "checkpoint_last.pt", "--save-dir")
     model, task = weightless_model(cfg)
     with _as_user_error(), warnings.catch_warnings(action="ignore"):

@@ -88,6 +88,8 @@ def draw_curve(
 def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
     values = sorted(set(ticks))
     shown = values[:: -(-len(values) // 10)] if values else []
+    if values and not axes.dataLim.x1 > 0:
+        axes.set_xlim(values[0] / 2, values[-1] * 2)  # an empty panel's own limits have no logarithm
     axes.set_xscale("log", base=2)
     axes.set_xticks(shown, [f"{value:,}" for value in shown])
     axes.xaxis.set_minor_formatter("")

@@ -26,7 +26,8 @@ def written_aside(path: Path) -> Iterator[Path]:
     aside = path.with_name(path.name + ".alibi.tmp")  # no user's name, and the same after a kill
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        aside.unlink(missing_ok=True)  # what a killed run left may be a link to a file that is whole
+        if aside.is_file():  # what a killed run left may be a link to a file that is whole
+            aside.unlink()
         yield aside
         sync(aside)
         aside.replace(path)

@@ -97,7 +97,7 @@ def kernel_inputs(call: Call, kernel: str) -> Inputs:
 
 def _dtype(call: Call) -> torch.dtype:
     device = call.q.device.type
-    autocasts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else call.q.dtype
 
 

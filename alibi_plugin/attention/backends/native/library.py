@@ -38,7 +38,7 @@ _PARALLEL = ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel",
 def is_built() -> bool:
     if not BUILDS and not torch.compiler.is_compiling():
         _warn_once()
-    return bool(BUILDS)
+    return len(BUILDS) > 0  # torch 2.11's compiler can't take a dict's truth
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Hands tensors to the Triton kernels. Nothing here reads a tensor's values, so the host never waits."""
 
+import functools
+from collections import namedtuple
 from typing import Any, NamedTuple
 
 import torch
@@ -115,4 +117,10 @@ def _view(x: Tensor | None) -> View | None:
 
 
 def _views(tensors: Any) -> Any:
-    return tensors._make(map(_view, tensors))
+    """Triton 3.6 forgets a stride of 1 inside a tuple's tuple, unless the outer one ends in a constant too."""
+    return _with_last_field(tensors._fields)(*map(_view, tensors), tl.constexpr(0))
+
+
+@functools.cache
+def _with_last_field(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Views", [*fields, "LAST"])  # type: ignore[misc]
