@@ -36,9 +36,9 @@ BIN = Path(sysconfig.get_path("scripts"))
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="needs the reference corpora in ../shared/data")
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+TRITON = tuple(map(int, version("triton").split(".")[:2])) if find_spec("triton") else ()
 # Before 3.7, the interpreter can't run a loop with a loaded bound on current NumPy.
-INTERPRETS = bool(find_spec("triton")) and os.environ.get("TRITON_INTERPRET") == "1"
-INTERPRETS = INTERPRETS and tuple(map(int, version("triton").split(".")[:2])) >= (3, 7)
+INTERPRETS = TRITON >= (3, 7) and os.environ.get("TRITON_INTERPRET") == "1"
 needs_interpreter = pytest.mark.skipif(not INTERPRETS, reason="needs the interpreter of Triton 3.7")
 
 METHODS = ["alibi", "sinusoidal", "learned", "rotary", "t5", "kerple", "none"]

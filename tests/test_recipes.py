@@ -194,7 +194,7 @@ def test_compare_trains_a_variant_once_and_measures_its_use_of_context_with_each
         for length in (16, 32)
     ]
     assert "decoder.pointer.sentinel.bias" in weights(checkpoint)
-    assert f"{rows[3]['perplexity']:.2f}" in capsys.readouterr().out
+    assert f"{rows[3]['perplexity']:.{2 if rows[3]['perplexity'] < 100 else 1}f}" in capsys.readouterr().out
     assert (tmp_path / "context.png").exists()
 
 

@@ -34,7 +34,7 @@ def _copy_whole(source: str, destination: str, overwrite: bool) -> bool:
         if Path(source).stat().st_size > LINK_ABOVE:
             with suppress(OSError):  # some file systems have no links
                 aside.hardlink_to(source)
-        if not aside.exists():
+        if not aside.is_file():
             shutil.copyfile(source, aside)
     return True
 
