@@ -19,6 +19,7 @@ from alibi_plugin.errors import UserError, first_line, import_extra
 from alibi_plugin.network import NetworkConfig, Prediction, Transformer
 from alibi_plugin.network.loss import log_softmax
 from alibi_plugin.options import PAD
+from alibi_plugin.output.files import printable
 from alibi_plugin.text.whole import TheirTokenizer, WholeTextCodec, whole_text_vocabulary
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
@@ -119,7 +120,7 @@ class Pretrained(Checkpoint):
 
     @property
     def labels(self) -> dict[str, Any]:
-        return {"position": self.kind, "variant": self.kind, "train_length": self.limit or 0}
+        return {"position": self.kind, "variant": printable(self.path.absolute().name), "train_length": self.limit or 0}
 
     def network(self, **changes: Any) -> Transformer:
         if changes.get("attention_window"):
