@@ -123,4 +123,4 @@ def _views(tensors: Any) -> Any:
 
 @functools.cache
 def _with_last_field(fields: tuple[str, ...]) -> Any:
-    return namedtuple("Views", [*fields, "LAST"])  # type: ignore[misc]
+    return namedtuple("Views", [*fields, "LAST"])
