@@ -65,10 +65,8 @@ def check_processes(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
     common, settings = cfg.common, cfg.distributed_training
     if not (common.cpu or common.tpu):
         check_gpus("--cpu")
-    alone, zero = (
-        int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1,
-        settings.zero_sharding != "none",
-    )
+    alone = int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1
+    zero = settings.zero_sharding != "none"
     if settings.ddp_backend == "fully_sharded":
         if common.cpu or not (torch.cuda.is_available() or gpus_are_elsewhere):
             raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")

@@ -103,9 +103,11 @@ def _check_it_is_the_same_run(
 
 def _keep_the_place_in_the_epoch(path: Path, place: dict[str, Any], cfg: Any) -> None:
     """fairseq counts each rank's batches, which means another place once their size or the ranks' number changes."""
+    if not place.get("iterations_in_epoch"):
+        return
     saved = reading.read_checkpoint(path, verify=False)
     before, now = reading.tokens_a_step(saved), reading.tokens_a_step({"cfg": cfg})
-    if before != now and place.get("iterations_in_epoch"):
+    if before != now:
         place["iterations_in_epoch"] = place["iterations_in_epoch"] * before // now
         logger.warning(
             "all ranks' batches now have %d tokens, not %d, so this epoch may repeat some text and skip other",

@@ -146,10 +146,8 @@ def _open_data(trainer: Any) -> tuple[int, int]:
     for shard in range(1, len(trainer.cfg.task.data.split(os.pathsep)) + 1):
         batches = trainer.get_train_iterator(shard, disable_iterator_cache=True)
         sizes = batches.dataset.sizes
-        tokens, most = (
-            tokens + int(sizes.sum()),
-            max(most, *(int(sizes[each].sum()) for each in batches.frozen_batches[:99])),
-        )
+        tokens += int(sizes.sum())
+        most = max(most, *(int(sizes[each].sum()) for each in batches.frozen_batches[:99]))
     return tokens, most
 
 

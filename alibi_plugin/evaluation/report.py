@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.output import charts
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+Key = TypeVar("Key", bound=Hashable)
 Series = Mapping[str, Sequence[Result]]  # by label; rows of one length are seeds, and are averaged
 
 
@@ -59,8 +60,8 @@ def cache_cell(result: Result) -> str:
     return "{sharpness:g},{share:g}".format(**result.cache) if result.cache else ""
 
 
-def grouped(results: list[Row], label: Callable[[Row], str]) -> dict[str, list[Row]]:
-    series: dict[str, list[Row]] = defaultdict(list)
+def grouped(results: Iterable[Row], label: Callable[[Row], Key]) -> dict[Key, list[Row]]:
+    series: dict[Key, list[Row]] = defaultdict(list)
     for result in results:
         series[label(result)].append(result)
     return series

@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.context import ContextResult
+from alibi_plugin.evaluation.report import grouped
 from alibi_plugin.evaluation.results import Result, read_saved
 from alibi_plugin.evaluation.statistics import t_quantile
 
@@ -104,10 +104,7 @@ def _without_seed(row: Result) -> str:
 
 
 def _split(rows: Iterable[Result], key: Callable[[Result], Hashable]) -> list[list[Result]]:
-    groups: dict[Hashable, list[Result]] = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return list(groups.values())
+    return list(grouped(rows, key).values())
 
 
 def _labels(groups: list[list[Result]]) -> list[str]:

@@ -11,6 +11,7 @@ from alibi_plugin.interop.checking import GELU_TOLERANCE, TOLERANCE, compared, o
 from alibi_plugin.interop.formats import bloom, gguf, own_code
 from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import built_aside
+from alibi_plugin.text.tokenizers import LINE_END
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
     text = sample_text(network, codec, as_written=module is gguf)
     ids = own_ids(network, codec, text)
     if codec.tokenizer.name == "moses":
-        text = " ".join(codec.tokenizer.tokenize(text)).replace("\0", "\n")
+        text = " ".join(codec.tokenizer.tokenize(text)).replace(LINE_END, "\n")
         logger.info("this model has Moses's words, so the export takes text that is already tokenized")
     approximates = (
         config.activation_fn != "relu" if module is gguf else module is bloom and config.activation_fn == "gelu"
