@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Python compiles the few modules that are used as they are first imported, unless it is told not to.
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
 RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/attention/backends/native/,*.h *.cpp))
 
 .PHONY: setup demo test test-gpu lint benchmark wheelhouse
@@ -34,15 +35,11 @@ test-gpu: .venv/installed-dev
 wheelhouse: .venv/installed-dev
 	$(BIN)/python scripts/wheelhouse.py "$(or $(HAVE),$(error give the node's packages, as in HAVE=freeze.txt))" $(if $(PYTHONS),--pythons "$(PYTHONS)")
 
-# fairseq pins omegaconf 2.0.6, whose metadata pip 24.1 and later reject.
-.venv/installed: $(RECIPE)
+# The second includes the first. fairseq pins omegaconf 2.0.6, whose metadata pip 24.1 and later reject.
+.venv/installed .venv/installed-dev: $(RECIPE)
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 15) or sys.exit("Python 3.11 to 3.14 is needed; run make with PYTHON=python3.11")'
 	$(BIN)/python -m pip --version > /dev/null 2>&1 || $(PYTHON) -m venv .venv
 	$(INSTALL) 'pip==24.0'
 	@echo "Installing torch and compiling fairseq, which takes a few minutes."
-	$(INSTALL) --constraint constraints.txt --editable .
-	@touch $@
-
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --constraint constraints.txt --editable '.[dev]'
-	@touch $@
+	$(INSTALL) --constraint constraints.txt --editable '.$(if $(findstring dev,$@),[dev])'
+	@touch .venv/installed $@

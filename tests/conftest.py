@@ -1,6 +1,7 @@
 import gc
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 # Tests run side by side, and models this small gain nothing from threads.
@@ -25,6 +26,9 @@ with suppress(ImportError):  # the GPU tests do without it, as an offline instal
 gc.freeze()
 gc.set_threshold(50_000)
 quick_configs.install()
+quick_configs.reuse_defaults()
+# A run that ends within an epoch leaves its loader to the garbage collector, which waits this long for each worker.
+torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 
 
 @pytest.fixture(scope="session")
@@ -57,7 +61,24 @@ def trained(corpus, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def larger_blocks():
+def quick_interpreter():
+    """Leaves out idle work of Triton's interpreter: checks that it ignores, and patching itself at each inner call."""
+    with pytest.MonkeyPatch.context() as patch:
+        if helpers.INTERPRETS:
+            from triton.runtime import interpreter
+
+            def call(function, *args, real=interpreter.InterpretedFunction.__call__, **kwargs):
+                ours = function.fn.__module__.startswith("alibi_plugin")
+                return function.rewrite()(*args, **kwargs) if ours else real(function, *args, **kwargs)
+
+            builder = interpreter.interpreter_builder
+            patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+            patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+        yield
+
+
+@pytest.fixture(scope="module")
+def larger_blocks(quick_interpreter):
     """Triton's interpreter takes as long for any block. Short inputs keep the real sizes, and all keep their shapes."""
     with pytest.MonkeyPatch.context() as patch:
         if helpers.INTERPRETS:

@@ -209,6 +209,13 @@ def test_a_mistyped_restore_file_stops_the_run(corpus, tmp_path):
         fairseq_train(corpus, tmp_path, "--restore-file typo.pt")
 
 
+def test_going_back_to_another_checkpoint_warns_that_the_last_will_be_replaced(corpus, trained, tmp_path, caplog):
+    fairseq_train(corpus, tmp_path, "--max-update 1")
+    assert "will replace it" not in caplog.text
+    fairseq_train(corpus, tmp_path, "--max-update 31 --restore-file", trained())
+    assert "will replace it" in caplog.text
+
+
 def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(corpus, trained, tmp_path, caplog):
     with pytest.raises(UserError, match="--position alibi → rotary"):
         fairseq_train(corpus, tmp_path, "--position rotary --restore-file", trained())

@@ -9,6 +9,10 @@ from helpers import alibi_lm, evaluate, refusal
 from travel import TEXT, naive_losses, our_checkpoint, their_model
 
 import alibi_plugin
+from alibi_plugin.checkpoints.pretrained import Pretrained, Repository
+from alibi_plugin.data import corpus
+from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.whole import WholeTextCodec
 
 AS_SAVED = TEXT + "e\u0301 <unk> with no last line end"
 ONLY_EOS = {"eos_token": "<|endoftext|>"}
@@ -69,6 +73,23 @@ def test_it_gets_the_same_text_however_that_is_given(text, tmp_path):
     evaluate(tmp_path, *words, "--text", texts, "--per-document", tmp_path / "documents.json")
     documents = json.loads((tmp_path / "documents.json").read_text())["results"]
     assert [each["tokens"] for each in documents] == [split["tokens"]] * 2
+
+
+def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_read(tmp_path, monkeypatch):
+    _, tokenizer = their_model(tmp_path / "model", "gpt2")
+    (texts := tmp_path / "texts").mkdir()
+    (texts / "train.txt").write_text(TEXT * 40)
+    (texts / "valid.txt").write_text(TEXT)
+    alibi_lm("prepare", texts, "--vocab-size 400 --unwrap no --destdir", tmp_path / "data")
+    vocabulary, wanted = Pretrained.of(Repository(tmp_path / "model")).vocabulary, ids_of(tokenizer, TEXT * 40)[1:]
+    decode, decoded = TextCodec.decode, {}
+    monkeypatch.setattr(corpus, "_SPELT_AT_ONCE", 7)
+    for first in (None, 1, 3000):
+        seen = decoded[first] = []
+        monkeypatch.setattr(TextCodec, "decode", lambda self, ids, seen=seen: seen.extend(ids) or decode(self, ids))
+        stream = corpus.Source(tmp_path / "data", "train", first_tokens=first).tokens(vocabulary)
+        assert WholeTextCodec(vocabulary).their_ids[stream.ids].tolist() == wanted[:first]
+    assert len(decoded[1]) < len(decoded[3000]) < len(decoded[None]) / 2
 
 
 def test_context_takes_it_beside_a_checkpoint(text, tmp_path):

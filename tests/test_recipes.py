@@ -12,7 +12,7 @@ import pytest
 from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, refusal, weights, words_of
 
 import alibi_plugin
-from alibi_plugin.experiments import compare
+from alibi_plugin.experiments import compare, demo
 
 SHORT = f"{SMALL} --max-update 2 --warmup-updates 1 --num-workers 0"
 
@@ -133,8 +133,15 @@ def test_a_recipes_mistakes_get_one_line(eight_gpus, options, message):
     assert message in script("examples/wikitext103.sh", "data run", options, path=eight_gpus, status=1).splitlines()[-1]
 
 
-def test_the_demo_at_reduced_length(tmp_path, capsys):
+def test_the_demo_at_reduced_length(tmp_path, capsys, monkeypatch):
     """`make demo` is the full form, whose figures the README shows."""
+
+    def smaller_modules(folder, copy=demo._copy_standard_library):
+        copy(folder)
+        for module in sorted(folder.iterdir(), key=lambda each: each.stat().st_size)[60:]:
+            module.unlink()
+
+    monkeypatch.setattr(demo, "_copy_standard_library", smaller_modules)
     alibi_lm("demo --updates 12 --out", tmp_path)
     printed, rows = capsys.readouterr().out, json.loads((tmp_path / "results.json").read_text())["results"]
     assert [(row["variant"], row["length"]) for row in rows] == [

@@ -8,16 +8,33 @@ import sys
 import zipfile
 
 import pytest
-from helpers import BEATS_GUESSING, ROOT, evaluate, fairseq_eval_lm, run, train_words, weights
+from fairseq.options import get_training_parser
+from helpers import ADAPTIVE, BEATS_GUESSING, ROOT, evaluate, fairseq_eval_lm, parsed, run, train_words, weights
+from omegaconf import OmegaConf
 
 REGISTERED = "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
 USER_DIR = "from argparse import Namespace; from fairseq.utils import import_user_module as use"
+
+
+@pytest.fixture(autouse=True)
+def no_shortcuts(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
 
 
 def python(code, status=0, **options):
     done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True, **options)
     assert done.returncode == status, done.stderr[-2000:]
     return done.stdout + done.stderr
+
+
+def test_the_other_tests_shortcuts_leave_configs_as_they_are(corpus):
+    commands = [
+        train_words(corpus, "run", flags) for flags in (f"{ADAPTIVE} --bf16", "--alibi-slopes 1,2,3,4")
+    ]
+    showing = "[OmegaConf.to_container(parsed(get_training_parser, words)) for words in commands]"
+    imports = "from helpers import parsed; from omegaconf import OmegaConf; from fairseq.options import *"
+    printed = python(f"{imports}; commands = {commands!r}; print({showing})", cwd=ROOT / "tests")
+    assert repr([OmegaConf.to_container(parsed(get_training_parser, words)) for words in commands]) in printed
 
 
 def test_the_hook_imports_nothing_else_at_start_up():

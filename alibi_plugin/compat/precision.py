@@ -1,4 +1,4 @@
-"""Half precision: --bf16 without a TPU, --fp16 and --amp on a CPU, and sums and steps of the right size."""
+"""Half precision: --bf16 without a TPU, --fp16 and --amp on a CPU, sums and steps of the right size, exact resuming."""
 
 from argparse import Namespace
 from functools import partial
@@ -11,10 +11,13 @@ from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.dataclass import utils as config_utils
 from fairseq.models import BaseFairseqModel
 from fairseq.optim.amp_optimizer import AMPOptimizer
+from fairseq.optim.fp16_optimizer import _FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.patching import Function, mend
+
+_SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale")
 
 
 @mend(config_utils, "override_module_args", expects="_override_attr(")
@@ -81,3 +84,31 @@ def _sum_in_float32(original: Function, self: Any, model: Any, sample: Any, redu
     counts = {"ntokens": int((target != self.padding_idx).sum()), "nsentences": len(target)}
     size = counts["nsentences" if self.sentence_avg else "ntokens"]
     return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}
+
+
+def _save_half_precision_state(original: Function, self: Any) -> dict[str, Any]:
+    """fairseq saves only the rounded weights and the loss scale, so a resumed run would drift."""
+    state = original(self)
+    counters = {name: getattr(self.scaler, name) for name in _SCALER_COUNTERS} if self.scaler else {}
+    return state | {"exact": {"scaler": counters, "weights": [each.detach() for each in _master_weights(self)]}}
+
+
+def _load_half_precision_state(original: Function, self: Any, state: dict[str, Any], *args: Any) -> None:
+    original(self, {key: value for key, value in state.items() if key != "exact"}, *args)
+    exact = state.get("exact", {"scaler": {}, "weights": []})
+    if self.scaler:
+        vars(self.scaler).update(exact["scaler"])
+    weights = _master_weights(self)
+    if [each.shape for each in weights] == [each.shape for each in exact["weights"]]:
+        for weight, saved in zip(weights, exact["weights"], strict=True):
+            weight.data.copy_(saved)
+
+
+def _master_weights(optimizer: Any) -> list[torch.Tensor]:
+    weights = getattr(optimizer, "fp32_params", [])
+    return list(weights.values() if isinstance(weights, dict) else weights)
+
+
+for _optimizer in (_FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin):
+    mend(_optimizer, "state_dict", expects='state_dict["loss_scale"]')(_save_half_precision_state)
+    mend(_optimizer, "load_state_dict", expects='state_dict["loss_scale"]')(_load_half_precision_state)

@@ -3,6 +3,7 @@
 import filecmp
 import json
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 
 _MOST_OTHER_TOKENS = 2**20
 _PASSAGE = 64
+_SPELT_AT_ONCE = 2**16
 
 Data = str | PathLike[str]  # a folder, or shards with colons between them
 
@@ -84,9 +86,19 @@ def _split_for(vocabulary: Vocabulary, data: Data, split: str, first_tokens: int
             "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
         )
     stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
-    documents = (Document("", [codec.decode(part.tolist())]) for part in np.split(tokens.ids, stops[:-1]))
+    documents = (Document("", _spelt(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
     stream = WholeTextCodec(vocabulary).read_documents(documents, tokens.name, first_tokens)
     return stream if tokens.documents else replace(stream, documents=())
+
+
+def _spelt(codec: TextCodec, ids: np.ndarray) -> Iterator[str]:
+    """Some whole lines at a time, since the reader may want only the start of a large split."""
+    begun = ids[:0]
+    for start in range(0, len(ids), _SPELT_AT_ONCE):
+        block = np.concatenate([begun, ids[start : start + _SPELT_AT_ONCE]])
+        lines, begun = np.split(block, [np.flatnonzero(block == EOS).max(initial=-1) + 1])
+        yield codec.decode(lines.tolist())
+    yield codec.decode(begun.tolist())
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -21,7 +21,8 @@ from fairseq.trainer import Trainer
 
 from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.compat.distributed import ZERO_ALONE, check_processes
-from alibi_plugin.compat.resuming import check_same_run, check_starting_points
+from alibi_plugin.compat.resuming import check_starting_points
+from alibi_plugin.compat.same_run import check_same_run
 from alibi_plugin.compat.saving import LINK_ABOVE
 from alibi_plugin.compat.training import check_needed_flags
 from alibi_plugin.errors import UserError, first_line
@@ -72,45 +73,60 @@ def weightless_model(cfg: Any) -> tuple[Any, Any]:
 
 def plan_training(words: Sequence[str]) -> Plan:
     cfg = parsed(words)
-    distributed, folder = cfg.distributed_training, Path(cfg.checkpoint.save_dir)
+    distributed = cfg.distributed_training
     processes, sharding = distributed.distributed_world_size, (distributed.zero_sharding, distributed.ddp_backend)
-    check_processes(cfg, gpus_are_elsewhere=processes > 1)  # this may be a login node
-    if processes == 1 and distributed.zero_sharding != "none":
+    run = _rehearse(cfg)
+    precision = next((name for name in ("fp16", "bf16", "amp") if cfg.common[name]), "fp32")
+    state = _State(run.parameters, precision in ("fp16", "bf16"), _MOMENTS.get(cfg.optimizer._name, 1))
+    activations = run.network and _activation_bytes(run.network, run.batch_tokens, precision)
+    checkpoint = state.saved_bytes(with_optimizer=not cfg.checkpoint.no_save_optimizer_state)
+    tokens = run.batch_tokens * cfg.optimization.update_freq[0] * processes
+    updates_an_epoch = run.training_tokens / len(cfg.task.data.split(os.pathsep)) / tokens  # an epoch reads one shard
+    limits = [cfg.optimization.max_update, math.ceil(cfg.optimization.max_epoch * updates_an_epoch)]
+    updates = min(filter(None, limits), default=None)
+    files = _files_kept(cfg.checkpoint, updates, updates_an_epoch, linked=checkpoint > LINK_ABOVE)
+    return Plan(
+        parameters=run.parameters,
+        tokens_per_update=tokens,
+        training_tokens=run.training_tokens,
+        updates=updates,
+        resumes_at=run.resumes_at,
+        precision=precision,
+        device_bytes=activations + state.device_bytes(processes, *sharding) + _RUNTIME_BYTES if activations else None,
+        checkpoint_bytes=checkpoint,
+        disk_bytes=files * checkpoint,
+        free_disk_bytes=_free_bytes(Path(cfg.checkpoint.save_dir), needed=checkpoint if files else 0),
+    )
+
+
+class _Rehearsed(NamedTuple):
+    parameters: int
+    network: NetworkConfig | None  # if the model is ours
+    training_tokens: int
+    batch_tokens: int
+    resumes_at: int
+
+
+def _rehearse(cfg: Any) -> _Rehearsed:
+    """Fails where the run would. It leaves `cfg` as that of one process."""
+    distributed = cfg.distributed_training
+    check_processes(cfg, gpus_are_elsewhere=distributed.distributed_world_size > 1)  # this may be a login node
+    if distributed.distributed_world_size == 1 and distributed.zero_sharding != "none":
         raise UserError(ZERO_ALONE)
-    check_writable(folder / "checkpoint_last.pt", "--save-dir")
+    check_writable(Path(cfg.checkpoint.save_dir, "checkpoint_last.pt"), "--save-dir")
     model, task = weightless_model(cfg)
+    parameters, config = sum(each.numel() for each in model.parameters()), getattr(model.decoder, "config", None)
     with _as_user_error(), warnings.catch_warnings(action="ignore"):
         trainer = _trainer(cfg, task, model)
-        training_tokens, batch_tokens = _open_data(trainer)
-        resumes_at = _open_checkpoint(trainer)
-    parameters = sum(each.numel() for each in model.parameters())
-    precision = next((name for name in ("fp16", "bf16", "amp") if cfg.common[name]), "fp32")
-    state = _State(parameters, precision in ("fp16", "bf16"), _MOMENTS.get(cfg.optimizer._name, 1))
-    config, shards = getattr(model.decoder, "config", None), len(cfg.task.data.split(os.pathsep))  # an epoch reads one
-    activations = _activation_bytes(config, batch_tokens, precision) if isinstance(config, NetworkConfig) else None
-    checkpoint = state.saved_bytes(with_optimizer=not cfg.checkpoint.no_save_optimizer_state)
-    tokens = batch_tokens * cfg.optimization.update_freq[0] * processes
-    by_epochs = math.ceil(cfg.optimization.max_epoch * training_tokens / shards / tokens)
-    updates = min(filter(None, [cfg.optimization.max_update, by_epochs]), default=None)
-    files = _files_kept(cfg.checkpoint, updates, training_tokens / shards / tokens, linked=checkpoint > LINK_ABOVE)
-    memory = activations and activations + state.device_bytes(processes, *sharding) + _RUNTIME_BYTES
-    free = shutil.disk_usage(
-        next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
-    ).free
-    if files and free < checkpoint:
-        raise UserError(f"a checkpoint needs {checkpoint / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f}; make room")
-    return Plan(
-        parameters,
-        tokens,
-        training_tokens,
-        updates,
-        resumes_at,
-        precision,
-        memory,
-        checkpoint,
-        files * checkpoint,
-        free,
-    )
+        network = config if isinstance(config, NetworkConfig) else None
+        return _Rehearsed(parameters, network, *_open_data(trainer), _open_checkpoint(trainer))
+
+
+def _free_bytes(folder: Path, needed: float) -> int:
+    existing = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise UserError(f"a checkpoint needs {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f}; make room")
+    return free
 
 
 @contextmanager
@@ -162,11 +178,11 @@ def _open_checkpoint(trainer: Any) -> int:
         path, warm_start = Path(start), bool(settings.finetune_from_model)
     if not path.is_file():
         return 0
+    state = read_checkpoint(path, verify=False)
     if not warm_start:
-        check_same_run(path, trainer, warm_start)
+        check_same_run(state, path, trainer, warm_start)
     trainer.load_checkpoint(str(path), reset_optimizer=True, reset_meters=True)
-    starts_afresh = warm_start or not read_checkpoint(path, verify=False).get("last_optimizer_state")
-    return 0 if starts_afresh else trainer._optim_history[-1]["num_updates"]
+    return 0 if warm_start or not state.get("last_optimizer_state") else state["optimizer_history"][-1]["num_updates"]
 
 
 @dataclass(frozen=True)

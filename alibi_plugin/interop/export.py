@@ -24,20 +24,12 @@ def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
     if obstacle := module.obstacle(checkpoint):
         raise UserError(f"the {format} format can't hold a model with {obstacle}; use --format transformers")
     network = checkpoint.network(attention_backend=DEFAULT_BACKEND)
-    text = sample_text(network, codec, as_written=module is gguf)
+    text = sample_text(network, codec, as_written=not module.NORMALISES_TEXT)
     ids = own_ids(network, codec, text)
     if codec.tokenizer.name == "moses":
         text = " ".join(codec.tokenizer.tokenize(text)).replace(LINE_END, "\n")
         logger.info("this model has Moses's words, so the export takes text that is already tokenized")
-    approximates = (
-        config.activation_fn != "relu" if module is gguf else module is bloom and config.activation_fn == "gelu"
-    )
+    tolerance = GELU_TOLERANCE if config.activation_fn in module.APPROXIMATED else TOLERANCE
     with built_aside(destination) as aside:
         module.write(checkpoint, network, aside)
-        return compared(
-            network,
-            ids,
-            module.TOOL,
-            partial(module.answer, aside, text),
-            GELU_TOLERANCE if approximates else TOLERANCE,
-        )
+        return compared(network, ids, module.TOOL, partial(module.answer, aside, text), tolerance)

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 # GELU(c·x) / c tends to ReLU(x). This c leaves about 1e-5 in a logit.
 _RELU_FACTOR = 2.0**12
-_GELUS = ("gelu", "gelu_fast", "gelu_accurate")
+GELUS = ("gelu", "gelu_fast", "gelu_accurate")
 _NO_PLACE_FOR = (
     *("alibi_trainable_slopes", "attention_window", "document_mask", "scalable_softmax", "pointer", "qk_norm"),
     *("key_shift", "gated_ffn", "clip_qkv", "post_norm", "no_decoder_final_norm", "adaptive_softmax_cutoff"),
@@ -42,7 +42,7 @@ def plain_obstacle(config: NetworkConfig) -> str | None:
         return f"--position {config.position}"
     if config.slopes not in (None, geometric_slopes(config.heads)):
         return "--alibi-slopes"
-    for name, allowed in (("norm", ("layer",)), ("activation_fn", ("relu", *_GELUS))):
+    for name, allowed in (("norm", ("layer",)), ("activation_fn", ("relu", *GELUS))):
         if getattr(config, name) not in allowed:
             return f"{flag(name)} {getattr(config, name)}"
     return next((flag(name) for name in _NO_PLACE_FOR if getattr(config, name)), None)

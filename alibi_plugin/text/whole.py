@@ -1,6 +1,7 @@
 """Text as a Hugging Face model expects it: tokenized whole, with line ends as ordinary text and nothing appended."""
 
 import json
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -19,7 +20,7 @@ from alibi_plugin.text.tokenizers import FORMAT_VERSION, HuggingFace
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_MODEL, TOKENIZER_SETTINGS, Vocabulary
 
 _NAME = "whole-text"
-_LONGEST_TOKEN = 256  # characters; so much text for each of --first-tokens is enough
+_SPARE_TOKENS = 1024  # read beyond --first-tokens, since the last few depend on the text that follows
 
 Specials = Sequence[int | None]  # the model's own ids, if any, for <s>, <pad>, </s> and <unk>. Texts follow the third.
 
@@ -91,7 +92,7 @@ class WholeTextCodec(TextCodec):
         self, documents: Iterable[Document], name: str, most: int | None, reader: Reader | None = None
     ) -> TokenStream:
         """As one text. The last document does not keep a line end that the `reader` gave it."""
-        names, texts = _texts(documents, most and most * _LONGEST_TOKEN)
+        names, texts = self._texts(documents, most and most + _SPARE_TOKENS)
         text = "".join(texts).removesuffix("\n" if reader and reader.added_line_end else "")
         if not text.strip():
             raise UserError(f"{name} is empty; give some text to score")
@@ -110,6 +111,20 @@ class WholeTextCodec(TextCodec):
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.library.decode(self.their_ids[ids].tolist(), skip_special_tokens=False)
 
+    def _texts(self, documents: Iterable[Document], enough: int | None) -> tuple[list[str], list[str]]:
+        """Names and texts, until they make `enough` tokens. Those are counted each time that the text has doubled."""
+        names, texts, size, next_count = [], list[list[str]](), 0, 4 * enough if enough else math.inf
+        for document in documents:
+            names.append(document.name)
+            texts.append([])
+            for chunk in document.chunks:
+                texts[-1].append(chunk)
+                if (size := size + len(chunk)) > next_count:
+                    joined, next_count = list(map("".join, texts)), 2 * size
+                    if len(self.tokenizer.library.encode("".join(joined))) > (enough or 0):
+                        return names, joined
+        return names, list(map("".join, texts))
+
     def _measured(self, name: str, ids: np.ndarray, text: str) -> TokenStream:
         spelt = self.decode(ids.tolist()) == text
         return TokenStream(name, ids, count_words(text), len(text.encode()), is_spelt=spelt)
@@ -121,19 +136,3 @@ class WholeTextCodec(TextCodec):
         if PAD in (ids := self.our_ids[np.array(their_ids, np.int64)]):
             raise UserError(f"the text has {self.decode([PAD])!r}, which this model takes for padding; replace it")
         return ids
-
-
-def _texts(documents: Iterable[Document], enough: int | None) -> tuple[list[str], list[str]]:
-    """Names and texts, up to the chunk that makes `enough` characters."""
-    names, texts, size = [], [], 0
-    for document in documents:
-        chunks: list[str] = []
-        for chunk in document.chunks:
-            if enough is None or size <= enough:
-                chunks.append(chunk)
-                size += len(chunk)
-        names.append(document.name)
-        texts.append("".join(chunks))
-        if enough is not None and size > enough:
-            break
-    return names, texts

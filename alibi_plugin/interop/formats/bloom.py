@@ -20,6 +20,8 @@ from alibi_plugin.interop.plain import Affine, Block, Plain, affine, plain_obsta
 from alibi_plugin.network import NetworkConfig, Transformer
 
 TOOL = "transformers"
+NORMALISES_TEXT = True
+APPROXIMATED = {"gelu"}  # by its tanh form
 
 # By the fields of `Block`.
 LAYER_NAMES = (

@@ -14,7 +14,7 @@ from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, import_extra
 from alibi_plugin.interop.checking import Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import BPE, USER_DEFINED, piece_names, sentencepiece_model
-from alibi_plugin.interop.plain import Affine, Plain, plain_obstacle
+from alibi_plugin.interop.plain import GELUS, Affine, Plain, plain_obstacle
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import BOS, EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec
@@ -23,6 +23,8 @@ from alibi_plugin.text.tokenizers import SentencePiece
 logger = logging.getLogger(__name__)
 
 TOOL = "llama.cpp"
+NORMALISES_TEXT = False
+APPROXIMATED = set(GELUS)  # by a table in float16
 
 _LAYER_NAMES = ("attn_norm", "attn_qkv", "attn_output", "ffn_norm", "ffn_up", "ffn_down")  # by the fields of `Block`
 _LEAST_CONTEXT = 2**15  # llama.cpp allocates this much by default, and its server allows no more

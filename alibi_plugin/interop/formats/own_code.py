@@ -17,6 +17,8 @@ from alibi_plugin.output.files import write_bytes
 from alibi_plugin.positions import position_class
 
 TOOL = "transformers"
+NORMALISES_TEXT = True
+APPROXIMATED: set[str] = set()
 
 _MODULE = "modeling_alibi"
 _CLASSES = {"AutoModelForCausalLM": "AlibiForCausalLM", "AutoConfig": "AlibiConfig"}
