@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Python compiles the few modules that are used as they are first imported, unless it is told not to.
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/attention/backends/native/,*.h *.cpp))
+
+# Each of the many processes that the tests start would compile our modules again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-gpu lint benchmark wheelhouse
 
@@ -42,4 +44,6 @@ wheelhouse: .venv/installed-dev
 	$(INSTALL) 'pip==24.0'
 	@echo "Installing torch and compiling fairseq, which takes a few minutes."
 	$(INSTALL) --constraint constraints.txt --editable '.$(if $(findstring dev,$@),[dev])'
+	@# pip would do this on one core, and for other packages' tests too. A few of their files are for another Python.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/tests?/|/transformers/models/' .venv/lib 2> /dev/null || true
 	@touch .venv/installed $@

@@ -28,9 +28,7 @@ def python(code, status=0, **options):
 
 
 def test_the_other_tests_shortcuts_leave_configs_as_they_are(corpus):
-    commands = [
-        train_words(corpus, "run", flags) for flags in (f"{ADAPTIVE} --bf16", "--alibi-slopes 1,2,3,4")
-    ]
+    commands = [train_words(corpus, "run", flags) for flags in (f"{ADAPTIVE} --bf16", "--alibi-slopes 1,2,3,4")]
     showing = "[OmegaConf.to_container(parsed(get_training_parser, words)) for words in commands]"
     imports = "from helpers import parsed; from omegaconf import OmegaConf; from fairseq.options import *"
     printed = python(f"{imports}; commands = {commands!r}; print({showing})", cwd=ROOT / "tests")
