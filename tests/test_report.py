@@ -127,6 +127,8 @@ def test_mistakes_get_one_line(tmp_path, capsys):
     for text in ("", "[]", '{"results": [{"accuracy": 1}], "format_version": 1}'):
         (tmp_path / "bad.json").write_text(text)
         assert "holds no results" in refusal(capsys, "report", tmp_path / "bad.json")
+    (tmp_path / "bad.json").write_text('{"format_version": 1,\n"results": [,]}')
+    assert "JSON breaks at line 2" in refusal(capsys, "report", tmp_path / "bad.json")
     assert "two different results" in refusal(capsys, "report", good, other)
     assert "no known format" in refusal(capsys, "report", good, "--table", tmp_path / "a.docx")
     assert "no bits-per-byte" in refusal(capsys, "report", good, "--metric bits-per-byte")

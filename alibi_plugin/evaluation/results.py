@@ -102,9 +102,10 @@ def read_saved(path: Path, kind: type[Row], section: str) -> tuple[list[Row], bo
         return [_row(kind, each) for each in content[section]], content.get("complete", True)
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        cause = f" (its JSON breaks at line {error.lineno})" if isinstance(error, json.JSONDecodeError) else ""
         raise UserError(
-            f"{path} holds no results of eval, context or compare; give a file that their --json wrote"
+            f"{path} holds no results of eval, context or compare{cause}; give a file that their --json wrote"
         ) from None
 
 
