@@ -1,7 +1,8 @@
 """What `alibi_plugin.load` returns."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, takewhile
@@ -41,6 +42,18 @@ class Score:
     perplexity: float
 
 
+@contextmanager
+def _leaving_logging_alone() -> Iterator[None]:
+    """Importing fairseq switches every library's INFO lines on, unless the program already has a handler."""
+    if stand_in := None if logging.root.handlers else logging.lastResort:
+        logging.root.addHandler(stand_in)
+    try:
+        yield
+    finally:
+        if stand_in:
+            logging.root.removeHandler(stand_in)
+
+
 class LanguageModel:
     """A trained model with its tokenizer. `network` is the plain torch module, and `model` the fairseq one.
 
@@ -54,6 +67,7 @@ class LanguageModel:
         attention_window: replaces the window that the model was trained with.
     """
 
+    @_leaving_logging_alone()
     def __init__(
         self,
         checkpoint: AnyPath | Checkpoint,
@@ -78,6 +92,7 @@ class LanguageModel:
         return self.model.decoder if "model" in vars(self) else self._network
 
     @cached_property
+    @_leaving_logging_alone()
     def model(self) -> "AlibiLanguageModel":
         """Built on first use, since only this needs fairseq. It takes over the network's weights."""
         model = self.checkpoint.build(**self._options.changes).to(self._network.device, self._network.dtype)
@@ -117,6 +132,7 @@ class LanguageModel:
         if unknown := sum(ids.count(UNK) for ids in texts):
             logger.warning("the model does not know %d of the %s words, and sees them as <unk>", unknown, whose)
 
+    @_leaving_logging_alone()
     def evaluate(
         self,
         data: AnyPath | None = None,

@@ -99,6 +99,12 @@ def test_another_fairseq_gets_a_warning_and_no_patch(change):
     assert {"version": "this is fairseq 0.13.0", "code": "differs in Trainer.load_checkpoint"}[change] in printed
 
 
+def test_scoring_in_python_leaves_the_programs_logging_alone(corpus, trained):
+    scoring = f"alibi_plugin.load({str(trained())!r}).evaluate({str(corpus)!r}, lengths=[16])"
+    printed = python(f"import alibi_plugin, logging; {scoring}; print(logging.root.handlers, logging.root.level)")
+    assert printed.startswith("[] 30") and "INFO" not in printed
+
+
 def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     source = tmp_path / "source"
     shutil.copytree(ROOT / "alibi_plugin", source / "alibi_plugin")
