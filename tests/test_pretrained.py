@@ -133,9 +133,9 @@ def test_an_export_scores_as_its_checkpoint(tmp_path):
     alibi_lm("export --format bloom --path", our_checkpoint(tmp_path / "a.pt"), "--out", tmp_path / "bloom")
     alibi_lm("convert --path", tmp_path / "bloom", "--out", tmp_path / "back.pt")
     paths = (tmp_path / name for name in ("a.pt", "bloom", "back.pt"))
-    first, *others = (
-        row["bits_per_byte"] for row in evaluate(tmp_path, "--text", text, "--lengths 128 --path", *paths)
-    )
+    rows = evaluate(tmp_path, "--text", text, "--lengths 128 --path", *paths)
+    first, *others = (row["bits_per_byte"] for row in rows)
+    assert not any(row["note"] for row in rows)
     assert others == pytest.approx([first] * 2, abs=1e-5)
 
 

@@ -126,7 +126,7 @@ class WholeTextCodec(TextCodec):
         return names, list(map("".join, texts))
 
     def _measured(self, name: str, ids: np.ndarray, text: str) -> TokenStream:
-        spelt = self.decode(ids.tolist()) == text
+        spelt = self.decode(ids.tolist()) in (text, f" {text}")  # some tokenizers put a space before any text
         return TokenStream(name, ids, count_words(text), len(text.encode()), is_spelt=spelt)
 
     def _ours(self, their_ids: list[int]) -> np.ndarray:
