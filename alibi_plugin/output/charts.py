@@ -25,6 +25,7 @@ MARKERS = "os^vDPX*h"
 
 Point = tuple[float, float, Sequence[float] | None]  # x, y, and the ends of y's interval
 
+_BAND = "_band"  # legends leave out a label with an underscore in front
 _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -60,9 +61,18 @@ def chart(
     with matplotlib.rc_context(_STYLE | (style or {})):
         figure = Figure(figsize=size, dpi=130, layout="constrained")
         yield list(figure.subplots(rows, panels, squeeze=False).flat)
+        for axes in figure.axes:
+            _lighten_bands(axes)
         image = io.BytesIO()
         figure.savefig(image, format=path.suffix[1:].lower())
     write_bytes(path, image.getvalue())
+
+
+def _lighten_bands(axes: Axes) -> None:
+    """Many bands on top of each other would add up to a grey that hides the curves."""
+    bands = [each for each in axes.collections if each.get_label() == _BAND]
+    for band in bands:
+        band.set_alpha((band.get_alpha() or 1) * min(1, 3 / len(bands)))
 
 
 def series_style(index: int) -> dict[str, str]:
@@ -82,7 +92,8 @@ def draw_curve(
     means, marker = [fmean(values[x]) for x in xs], style["marker"] if marked and linestyle == "-" else None
     axes.plot(xs, means, label=label, linestyle=linestyle, color=style["color"], marker=marker)
     low, high = ([of(bounds[x]) for x in xs] for of in (min, max))
-    axes.fill_between(xs, low, high, color=style["color"], alpha=0.18 if linestyle == "-" else 0.08, linewidth=0)
+    alpha = 0.18 if linestyle == "-" else 0.08
+    axes.fill_between(xs, low, high, color=style["color"], alpha=alpha, linewidth=0, label=_BAND)
 
 
 def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
