@@ -71,8 +71,9 @@ def chart(
 def _lighten_bands(axes: Axes) -> None:
     """Many bands on top of each other would add up to a grey that hides the curves."""
     bands = [each for each in axes.collections if each.get_label() == _BAND]
-    for band in bands:
-        band.set_alpha((band.get_alpha() or 1) * min(1, 3 / len(bands)))
+    if len(bands) > 5:
+        for band in bands:
+            band.set_alpha((band.get_alpha() or 1) / 2)
 
 
 def series_style(index: int) -> dict[str, str]:
