@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from alibi_plugin.attention.backends.flex import flex_attention, flex_obstacle, flex_pays
 from alibi_plugin.attention.backends.native import native_attention, native_obstacle, native_pays
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
-from alibi_plugin.attention.backends.trial import Setting, distrust, is_trusted
+from alibi_plugin.attention.backends.trial import NOT_THE_KERNELS_FAULT, Setting, distrust, is_trusted, retried
 from alibi_plugin.attention.backends.triton import triton_attention, triton_obstacle, triton_pays
 from alibi_plugin.attention.call import Call
 from alibi_plugin.errors import UserError
@@ -61,8 +60,8 @@ def _run_best(call: Call) -> Tensor:
         setting = Setting.of(name, call)
         try:
             if is_trusted(backend.run, *setting):
-                return backend.run(call)
-        except (torch.OutOfMemoryError, UserError):
+                return retried(lambda: backend.run(call))  # noqa: B023
+        except NOT_THE_KERNELS_FAULT:
             raise
         except Exception as failure:  # a new shape is compiled anew, and that can fail too
             distrust(setting, failure)

@@ -1,25 +1,33 @@
 """`auto` uses an unproven back end only where it has just matched the reference on this machine."""
 
+import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.tracing import constant_when_compiled
-from alibi_plugin.errors import first_line
+from alibi_plugin.errors import UserError, first_line
 
 _LENGTH = 709
 _WINDOW = 579  # so that skipped, partial and full blocks all occur, and the reach is used
 _FEW_QUERIES = 16
 _DROPOUT = 1e-12  # its code runs, and drops nothing
 _TOLERANCE = 0.03  # of the largest value; a misplaced bias or block is far beyond it
+_PAUSES = (0.1, 0.5, 2, 5)  # seconds
+
+# These say nothing about the kernel. An activation checkpoint ends its recomputation by raising one.
+NOT_THE_KERNELS_FAULT = (torch.OutOfMemoryError, MemoryError, UserError, CheckpointError, _StopRecomputationError)
+
+T = TypeVar("T")
 
 
 class Setting(NamedTuple):
@@ -60,11 +68,23 @@ def is_trusted(run: Callable[[Call], Tensor], *fields: Any) -> bool:
         try:
             # A new thread is outside the caller's tracing, autocast, inference mode and activation checkpoints.
             with _own_random_numbers(setting.device), ThreadPoolExecutor(1) as elsewhere:
-                elsewhere.submit(lambda: _compare_with_reference(run, *_small_call(setting))).result()
+                elsewhere.submit(retried, lambda: _compare_with_reference(run, *_small_call(setting))).result()
             _verdicts[setting] = True
+        except NOT_THE_KERNELS_FAULT:
+            raise
         except Exception as failure:  # a compiler raises many types, and any of them means "don't use it"
             distrust(setting, failure)
     return _verdicts[setting]
+
+
+def retried(compile_and_run: Callable[[], T]) -> T:
+    """A compiler's cache on a shared file system fails now and then, while other ranks write the same files."""
+    for pause in _PAUSES:
+        try:
+            return compile_and_run()
+        except OSError:
+            time.sleep(pause)
+    return compile_and_run()
 
 
 def distrust(setting: Setting, failure: Exception) -> None:
@@ -107,6 +127,9 @@ def _compare_with_reference(run: Callable[[Call], Tensor], call: Call, leaves: l
         out = out if call.padding is None else out.masked_fill(call.padding[:, None, -out.size(2) :, None], 0)
         return [out, *torch.autograd.grad(out, leaves, call.q.detach().flip(2), retain_graph=True)] if leaves else [out]
 
-    for got, wanted in zip(outcomes(run(call)), outcomes(reference_attention(call._replace(dropout=0))), strict=True):
+    # Autograd has one thread for each GPU, and under a reentrant checkpoint that thread is waiting for this check.
+    with torch.autograd.set_multithreading_enabled(False):
+        ours, reference = outcomes(run(call)), outcomes(reference_attention(call._replace(dropout=0)))
+    for got, wanted in zip(ours, reference, strict=True):
         if not (got - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
             raise ArithmeticError("its result differs from the reference")

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from alibi_plugin.attention.backends.fused import KINDS, Gradients, Inputs, Results
+from alibi_plugin.attention.backends.trial import retried
 from alibi_plugin.attention.backends.triton.backward import differentiate_keys, differentiate_queries
 from alibi_plugin.attention.backends.triton.forward import attend
 from alibi_plugin.attention.reach import largest_key_norm
@@ -66,9 +67,9 @@ def forward(inputs: Inputs, results: Results) -> None:
 def backward(inputs: Inputs, results: Results, grad_out: Tensor, grads: Gradients) -> None:
     blocks, means = _blocks(inputs), torch.empty_like(results.log_sums)
     shared = (_arguments(inputs._replace(key_norm=None)), _views(results), _view(grad_out), _views(grads), _view(means))
-    _launch(differentiate_queries, inputs.q, blocks["QUERIES"], *shared, **blocks)
+    retried(lambda: _launch(differentiate_queries, inputs.q, blocks["QUERIES"], *shared, **blocks))
     ends = _ends_of_use(results.firsts, inputs.k.size(2), blocks["KEYS"])
-    _launch(differentiate_keys, grads.grad_k, blocks["KEYS"], *shared, _view(ends), **blocks)
+    retried(lambda: _launch(differentiate_keys, grads.grad_k, blocks["KEYS"], *shared, _view(ends), **blocks))
 
 
 def _launch(kernel: Any, like: Tensor, rows: int, *arguments: Any, **blocks: int) -> None:
