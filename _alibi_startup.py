@@ -144,6 +144,19 @@ def _accept_plugin_as_user_dir(module: "ModuleType") -> None:
     vars(module)["import_user_module"] = import_user_module_or_plugin
 
 
+def _load_user_dir_early(module: "ModuleType") -> None:
+    """`fairseq-hydra-train` would import the user dir only once it has started its processes."""
+    add_defaults = module.add_defaults
+
+    def add_defaults_of_user_dir_too(cfg: "Any") -> None:
+        from fairseq.utils import import_user_module
+
+        import_user_module(cfg.get("common"))
+        add_defaults(cfg)
+
+    vars(module)["add_defaults"] = add_defaults_of_user_dir_too
+
+
 def _import_plugin_from(folder: str) -> None:
     import importlib.util
     import warnings
@@ -165,6 +178,7 @@ _BEFORE_IMPORT = {
     "hydra.conf": _allow_dataclass_defaults,
 }
 _AFTER_IMPORT = {
+    "fairseq.dataclass.initialize": _load_user_dir_early,
     "fairseq.dataclass.utils": _read_new_unions,
     "fairseq.utils": _accept_plugin_as_user_dir,
     "hydra.core.plugins": _supply_find_module,

@@ -7,7 +7,9 @@ in either order.
 from __future__ import annotations
 
 import importlib
+import traceback
 import warnings
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import wrapt
@@ -22,7 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = ["UserError", "load"]
 
-_FAIRSEQ_VERSION = "0.12.2"
+_FAIRSEQ_VERSIONS = ("0.12.2", "0.12.3")  # the second is conda-forge's
 
 
 def load(checkpoint: str | PathLike[str], **options: Any) -> LanguageModel:
@@ -36,16 +38,21 @@ def _register(fairseq: object) -> None:
     """Another fairseq is left as it is, since the program may want only our attention beside it."""
     version = getattr(fairseq, "__version__", "of unknown version")
     try:
-        if version != _FAIRSEQ_VERSION:
+        if version not in _FAIRSEQ_VERSIONS:
             raise ImportError(f"this is fairseq {version}")
-        importlib.import_module("alibi_plugin.compat")
-        importlib.import_module("alibi_plugin.models")
+        importlib.import_module("alibi_plugin.training")
     except ImportError as difference:
-        warnings.warn(
-            f"alibi_plugin needs the official fairseq {_FAIRSEQ_VERSION}, and {difference}; nothing was patched or "
-            f"registered, so install fairseq=={_FAIRSEQ_VERSION} to train with it",
-            stacklevel=1,
-        )
+        problem, remedy = f"alibi_plugin needs the official fairseq, and {difference}", "install fairseq==0.12.2"
+        if _is_user_dir():  # fairseq would go on to register our models by itself, without the patches
+            raise SystemExit(f"error: {problem}; {remedy}") from None
+        warnings.warn(f"{problem}; nothing was patched or registered, so {remedy} to train with it", stacklevel=1)
+
+
+def _is_user_dir() -> bool:
+    """Whether fairseq is importing this package because --user-dir names it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if "import_user_module" in frame.f_code.co_name)
+    folders = (getattr(frame.f_locals.get("args"), "user_dir", "") for frame in frames)
+    return any(Path(folder).resolve().name == __name__ for folder in folders)
 
 
 keep_old_paths()

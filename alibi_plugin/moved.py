@@ -18,7 +18,6 @@ MOVED = {
     "charts": "output.charts",
     "checkpoint_file": "checkpoints.reading",
     "cli.arguments": "workers",
-    "compat.reading": "compat.allowlist",
     "data.binarizing": "text.codec",
     "data.choosing": "data.options",
     "data.containers": "text.containers",

@@ -9,7 +9,8 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
 read_arguments "$@"
-expect_from_paper "at length 3,072, on the withdrawn corpus" 512:alibi:13.55 3072:alibi:13.15 3072:sinusoidal:14.46
+expect_from_paper "the withdrawn BookCorpus, and on no other text" "" "at length 3,072" \
+    512:alibi:13.55 3072:alibi:13.15 3072:sinusoidal:14.46
 train --arch transformer_lm_alibi_bookcorpus --criterion fused_cross_entropy \
     --max-update 200000 --optimizer adam --adam-betas '(0.9, 0.98)' --weight-decay 0.01 --clip-norm 1 \
     --lr 5e-4 --lr-scheduler cosine --warmup-updates 4000

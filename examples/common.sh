@@ -3,7 +3,7 @@
 source "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/../scripts/environment.sh"
 
 length=512 tokens_per_update=73728 max_tokens=9216
-position=alibi usual_precision=fp16 precision='' gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run='' check=''
+position=alibi usual_precision=fp16 precision='' gpus='' nodes=1 node_rank=0 master=localhost:29500 dry_run='' check='' time=''
 folders=() more_flags=()
 
 options_help() {
@@ -18,8 +18,9 @@ Usage: $(basename "$0") DATA SAVE_DIR [OPTIONS] [-- FLAGS FOR fairseq-train]
   --tokens-per-update N  over all GPUs (default: $tokens_per_update)
   --nodes N --node-rank R --master HOST:PORT    for several nodes; run it once on each
   --check                parse the flags, open the data, and estimate memory and disk, without training
+  --time N               check, then time N real updates and estimate the run's hours, without writing anything
   --dry-run              only print the command
-SIGTERM or SIGUSR1 saves and stops. Run the same command again to resume.
+SIGTERM, SIGUSR1 or Ctrl-C saves and stops. Run the same command again to resume.
 END
 }
 
@@ -27,7 +28,7 @@ read_arguments() {
     while (($#)); do
         case $1 in
             -h | --help) show_help && options_help && exit ;;
-            --length | --gpus | --max-tokens | --tokens-per-update | --nodes)
+            --length | --gpus | --max-tokens | --tokens-per-update | --nodes | --time)
                 [[ ${2:-} =~ ^[1-9][0-9]{0,9}$ ]] || fail "$1 needs a whole number of at least 1"
                 set_option "$1" "$2" && shift ;;
             --position | --node-rank | --master)
@@ -75,15 +76,22 @@ plan_batches() {
 
 train() {
     plan_batches
-    local launcher=(fairseq-train) flags
+    local launcher=(fairseq-train) timer=(alibi-lm) flags torchrun
     if ((gpus * nodes > 1)); then
-        launcher=(torchrun --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "$gpus"
-            --master-addr "${master%:*}" --master-port "${master##*:}" -m fairseq_cli.train)
+        torchrun=(torchrun --nnodes "$nodes" --node-rank "$node_rank" --nproc-per-node "$gpus"
+            --master-addr "${master%:*}" --master-port "${master##*:}" -m)
+        launcher=("${torchrun[@]}" fairseq_cli.train) timer=("${torchrun[@]}" alibi_plugin)
     fi
     flags=("${folders[0]}" --save-dir "${folders[1]}" --user-dir alibi_plugin --task language_modeling
         --position "$position" --tokens-per-sample "$length" --max-tokens $((batch * length))
         --update-freq "$update_freq" --required-batch-size-multiple 1 --distributed-world-size $((gpus * nodes))
         --seed 1 --no-epoch-checkpoints --save-interval-updates 1000 --keep-interval-updates 2 "$@")
+    # A learned table has no positions beyond the training length, and `alibi-lm eval` scores neither of the others.
+    case " $position ${more_flags[*]-} " in
+        *" --add-bos-token "* | *" --output-dictionary-size"* | *" --use-sharded-state "*) ;;
+        *[\ =]"learned "*) flags+=(--valid-lengths "$length") ;;
+        *) flags+=(--valid-lengths "$length,$((4 * length))") ;;
+    esac
     [[ ${precision:-fp32} == fp32 ]] || flags+=("--$precision")
     flags+=(${more_flags[@]+"${more_flags[@]}"})
     printf '%q ' "${launcher[@]}" "${flags[@]}" && echo
@@ -91,9 +99,19 @@ train() {
     if ((visible_gpus && gpus > visible_gpus)) && [[ " ${flags[*]} " != *" --cpu "* ]]; then
         fail "--gpus $gpus is more than this node's $visible_gpus; lower it"
     fi
-    [[ -z $check ]] || exec alibi-lm doctor --train "${flags[@]}"
+    [[ -z $check || -n $time ]] || exec alibi-lm doctor --train "${flags[@]}"
+    ((gpus * nodes == 1)) || keep_kernels_on_this_node
+    [[ -z $time ]] || exec "${timer[@]}" doctor --time "$time" --train "${flags[@]}"
     ((gpus * nodes > 1)) || exec fairseq-train "${flags[@]}"
     supervise "${launcher[@]}" "${flags[@]}"
+}
+
+# Triton's cache is in the home folder, where all ranks of all nodes would compile the same files at once.
+keep_kernels_on_this_node() {
+    local cache=${TMPDIR:-/tmp}/alibi-triton-$UID
+    [[ -z ${TRITON_CACHE_DIR:-} ]] || return 0
+    mkdir -m 700 "$cache" 2> /dev/null || true
+    if [[ -O $cache && ! -L $cache ]]; then export TRITON_CACHE_DIR=$cache; fi
 }
 
 # Sends SIGTERM and SIGUSR1 straight to the trainers. torchrun dies of the second, and allows 30 seconds after the first.
@@ -102,7 +120,7 @@ supervise() {
     local agent=$! status=0 stopped=''
     trap 'stopped=143; pkill -TERM -P $agent || kill $agent' TERM
     trap 'stopped=138; pkill -TERM -P $agent || kill $agent' USR1
-    trap 'stopped=130; kill -INT $agent' INT
+    trap 'stopped=130; pkill -TERM -P $agent || kill $agent' INT
     until wait $agent; do
         status=$?
         kill -0 $agent 2> /dev/null || break
@@ -111,12 +129,16 @@ supervise() {
     exit "${stopped:-$status}"
 }
 
-# Takes "length:position:perplexity" entries, and prints the one for this run.
+# Takes a corpus's name, the words in its dictionary if known, how it was scored, and "length:position:perplexity" entries.
 expect_from_paper() {
-    local where=$1 entry
-    for entry in "${@:2}"; do
+    local corpus=$1 words=$2 how=$3 dictionary=${folders[0]%%:*}/dict.txt entry
+    if [[ -n $words && -f $dictionary ]] && (($(wc -l < "$dictionary") != words)); then
+        echo "The paper's figures are for $corpus, and this corpus has another dictionary, so none applies."
+        return
+    fi
+    for entry in "${@:4}"; do
         if [[ $entry == "$length:$position:"* ]]; then
-            echo "The paper's validation perplexity for this run: ${entry##*:} ($where)"
+            echo "On $corpus, the paper's validation perplexity for this method and length is ${entry##*:} ($how)."
             return
         fi
     done

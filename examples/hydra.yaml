@@ -7,6 +7,7 @@ task:
   _name: language_modeling
   data: ???
   tokens_per_sample: 64
+  valid_lengths: 64,256
 model:
   _name: transformer_lm_alibi_tiny
   position: alibi

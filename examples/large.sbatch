@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# examples/large.sh under SLURM. Ten minutes before the time limit it saves and requeues itself, and then resumes.
+# examples/large.sh under SLURM. Ten minutes before the time limit, or when preempted, it saves and requeues itself.
 # From the checkout, with your own partition and account:
 #
 #   sbatch --nodes 16 examples/large.sbatch data-bin/web/shard0:data-bin/web/shard1 checkpoints/large
@@ -28,11 +28,20 @@ save() {
     done
 }
 
+# Preemption's SIGTERM ends the job before its grace time does, and SLURM may then count it as failed.
+requeue_if_preempted() {
+    if [[ $(scontrol show job "$SLURM_JOB_ID") == *PreemptTime=[0-9]* ]]; then scontrol requeue "$SLURM_JOB_ID"; fi
+}
+
 # In the background, since bash runs a trap only while it waits. SLURM_NODEID differs on each node.
 # shellcheck disable=SC2016
 srun --kill-on-bad-exit --cpu-bind=none bash -c 'exec "$0" --node-rank "$SLURM_NODEID" "$@"' \
     "$SLURM_SUBMIT_DIR/examples/large.sh" --nodes "$SLURM_JOB_NUM_NODES" --master "$master" "$@" &
 step=$!
 trap 'save || true; scontrol requeue "$SLURM_JOB_ID"; exit' USR1
-trap 'save || true; exit 143' TERM
-wait "$step"
+trap 'save || true; requeue_if_preempted; exit 143' TERM
+wait "$step" || {
+    status=$?
+    requeue_if_preempted
+    exit "$status"
+}

@@ -11,7 +11,8 @@ source "$(dirname "$(readlink -f "$0")")/common.sh"
 
 length=1024 tokens_per_update=2097152 max_tokens=8192
 read_arguments "$@"
-expect_from_paper "at length 2,048, on its own corpus" 1024:alibi:8.92 2048:sinusoidal:8.83
+expect_from_paper "its own 461 GB corpus, and on no other text" "" "at length 2,048" \
+    1024:alibi:8.92 2048:sinusoidal:8.83
 sharding=(--ddp-backend legacy_ddp --fp16-no-flatten-grads)
 ((gpus * nodes == 1)) || sharding+=(--zero-sharding os)
 train --arch transformer_lm_alibi_1_3b --criterion fused_cross_entropy --checkpoint-activations "${sharding[@]}" \

@@ -8,7 +8,7 @@ set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/common.sh"
 
 read_arguments "$@"
-expect_from_paper "in non-overlapping windows of the training length" \
+expect_from_paper WikiText-103 267740 "in non-overlapping windows of the training length" \
     64:sinusoidal:28.03 64:alibi:28.46 \
     512:sinusoidal:20.05 512:rotary:20.07 512:t5:19.65 512:alibi:19.73 \
     1024:sinusoidal:19.34 1024:rotary:19.33 1024:t5:18.80 1024:alibi:18.66 \

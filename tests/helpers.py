@@ -16,7 +16,7 @@ from unittest import mock
 
 import pytest
 import torch
-from fairseq import checkpoint_utils, options
+from fairseq import options
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import convert_namespace_to_omegaconf
 from fairseq.distributed import utils as distributed_utils
@@ -116,7 +116,6 @@ def parsed(parser, words):
 
 
 def run_fairseq_train(words):
-    vars(checkpoint_utils.save_checkpoint).pop("best", None)  # fairseq keeps it from run to run
     distributed_utils.call_main(parsed(options.get_training_parser, words), train.main)
 
 
@@ -172,6 +171,32 @@ def weights(checkpoint):
 
 def assert_same_weights(first, second, tolerance=0.0):
     torch.testing.assert_close(weights(first), weights(second), atol=tolerance, rtol=0)
+
+
+def updates_of(checkpoint):
+    return read_checkpoint(checkpoint, verify=False)["optimizer_history"][-1]["num_updates"]
+
+
+def metrics_of(folder, split=None):
+    """Without the seconds, which differ from run to run."""
+    rows = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    return [row | {"seconds": None} for row in rows if split in (None, row["split"])]
+
+
+def contents(folder):
+    """Changes if anything in it is written."""
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def prepare_text(folder, train, valid, *flags):
+    """Returns the corpus."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, text in (("train", train), ("valid", valid)):
+        (folder / f"{split}.txt").write_text(text)
+    texts = folder / "train.txt", "--valid", folder / "valid.txt"
+    tokenizer = "" if "--srcdict" in flags else "--tokenizer none"
+    alibi_lm("prepare", *texts, tokenizer, "--overwrite --destdir", folder / "data", *flags)
+    return folder / "data"
 
 
 def altered(checkpoint, path, change):

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1"
-PACKAGES = ["alibi_plugin", *(f"alibi_plugin.{name}" for name in ("attention", "positions", "models", "compat"))]
+PACKAGES = ["alibi_plugin", *(f"alibi_plugin.{name}" for name in ("attention", "positions", "models"))]
 RETURNED = {
     "alibi_plugin.language_model": ["LanguageModel", "Score"],
     "alibi_plugin.evaluation.results": ["Result"],
@@ -34,6 +34,11 @@ RUNS = {name: f"--position {name}" for name in ("alibi", "sinusoidal", "learned"
     "options": "--alibi-trainable-slopes --attention-window 9 --post-norm --activation-fn gelu --layernorm-embedding "
     "--decoder-input-dim 6 --decoder-output-dim 6 --share-decoder-input-output-embed --decoder-layerdrop 0.2 "
     "--activation-dropout 0.1",
+}
+# Release 0.1.0 wrote these in runs/validated, where each has its checkpoint of update 15, and its outputs at 20.
+VALIDATED = {
+    "bf16": "--bf16 --store-ema --ema-fp32 --lr-scheduler inverse_sqrt --warmup-updates 4",
+    "restored": "--restore-file alibi.pt --update-freq 2 --max-tokens 64",
 }
 
 

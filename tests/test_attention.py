@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from oracles import assert_matches_formula, formula, paper_slopes, random_qkv
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin import UserError
 from alibi_plugin.attention import (
@@ -21,6 +22,7 @@ from alibi_plugin.attention import (
     linear_bias,
     register_backend,
 )
+from alibi_plugin.attention.backends import trial
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.dropout import drop
 
@@ -234,3 +236,45 @@ def test_a_registered_back_end_is_checked_and_then_taken_by_auto(monkeypatch, qu
     assert lengths == [tried, queries, queries]
     with pytest.raises(UserError, match="already exists"):
         register_backend("sdpa", Backend(run))
+
+
+@pytest.fixture
+def unproven(monkeypatch):
+    """A back end that `auto` must check first, as it does Triton. Its next calls raise what the list holds."""
+    faults, calls = [], []
+
+    def run(call):
+        calls.append((call.q.size(2), torch.autograd.is_multithreading_enabled()))
+        if faults:
+            raise faults.pop(0)
+        return backends.sdpa_attention(call)
+
+    monkeypatch.setitem(backends._registry, "unproven", backends.Backend(run, pays=lambda call: True))
+    monkeypatch.setattr(trial, "_verdicts", {})
+    monkeypatch.setattr(trial, "_PAUSES", (0, 0))
+    return faults, calls
+
+
+@pytest.mark.filterwarnings("error:.*back end failed")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_an_activation_checkpoint_neither_discredits_a_back_end_nor_waits_for_its_check(unproven, reentrant):
+    inputs = [x.detach().float().requires_grad_() for x in random_qkv(1, 2, 30, 16)]
+    checkpoint(alibi_attention, *inputs, use_reentrant=reentrant).square().sum().backward()
+    wanted = torch.autograd.grad(alibi_attention(*inputs, backend="reference").square().sum(), inputs)
+    assert_close([x.grad for x in inputs], list(wanted), atol=1e-4, rtol=0)
+    # The check's backward pass stays off autograd's own threads, one of which may be waiting for it.
+    assert {threads for length, threads in unproven[1] if length == trial._LENGTH} == {False}
+
+
+def test_only_a_lasting_fault_discredits_a_back_end(unproven):
+    (faults, calls), inputs = unproven, [x.detach().float() for x in random_qkv(1, 2, 30, 16)]
+    faults.append(torch.OutOfMemoryError())
+    with pytest.raises(torch.OutOfMemoryError):
+        alibi_attention(*inputs)
+    for _ in ("in the check", "in a call"):
+        faults += [OSError(116, "Stale file handle")] * 2
+        assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=1e-5, rtol=0)
+        assert calls[-1][0] == 30 and list(trial._verdicts.values()) == [True]
+    faults += [PermissionError(13, "Permission denied")] * 3
+    with pytest.warns(match="back end failed.*Permission denied"):
+        assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=1e-5, rtol=0)

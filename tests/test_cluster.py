@@ -41,7 +41,6 @@ from alibi_plugin import UserError, devices
 from alibi_plugin.attention import Call, alibi_attention, alibi_slopes, linear_bias
 from alibi_plugin.attention.backends import flex
 from alibi_plugin.checkpoints.reading import read_checkpoint
-from alibi_plugin.compat import saving
 from alibi_plugin.evaluation.ranks import joined_ranks
 
 
@@ -191,17 +190,6 @@ def test_fairseqs_parser_reads_optional_types_as_python_3_14_spells_them():
     assert [interpret_dc_type(each) for each in (int | None, list[str] | None, float)] == [int, list[str], float]
 
 
-def test_a_large_checkpoints_names_are_links(corpus, tmp_path, monkeypatch):
-    assert fairseq_train(corpus, tmp_path / "small").stat().st_nlink == 1
-    monkeypatch.setattr(saving, "LINK_ABOVE", 0)
-    last = fairseq_train(corpus, tmp_path, "--save-interval-updates 4")
-    assert last.stat().st_nlink == 3
-    (tmp_path / "checkpoint_last.pt.alibi.tmp").hardlink_to(last)  # as a kill may leave it
-    fairseq_train(corpus, tmp_path, "--max-update 6 --disable-validation")
-    found = [read_checkpoint(tmp_path / f"checkpoint_{name}.pt") for name in ("1_4", "best", "last")]
-    assert [each["optimizer_history"][-1]["num_updates"] for each in found] == [4, 4, 6]
-
-
 def test_a_failing_rank_does_not_wait_for_the_others(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setenv("RANK", "0")
@@ -248,11 +236,13 @@ def test_a_signal_at_any_update_saves_that_update(corpus, tmp_path, monkeypatch)
 
 def test_random_kills_and_signals_end_in_the_unbroken_weights():
     printed = run("python", ROOT / "benchmarks" / "interruptions.py", "--count 8")
-    assert printed.count("2 SIGKILL, 1 SIGTERM, 1 SIGUSR1") == printed.count("bit-identical") == 2
+    assert printed.count("SIGKILL") == printed.count("bit-identical") == 2
 
 
 def test_a_terminal_shows_one_line_for_the_whole_run(corpus, tmp_path):
-    words = train_words(corpus, tmp_path, "--max-tokens 2048 --max-update 12 --log-file", tmp_path / "log")
+    words = train_words(
+        corpus, tmp_path, "--max-tokens 2048 --max-update 12 --valid-lengths 64 --log-file", tmp_path / "log"
+    )
     del words[words.index("--log-format") : words.index("--log-format") + 2]
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
@@ -265,7 +255,9 @@ def test_a_terminal_shows_one_line_for_the_whole_run(corpus, tmp_path):
     assert shown.count(b"\n") == 3, shown
     first, bar, last = shown.decode().strip().split("\r\n")
     assert first.startswith("Training") and last == f"The checkpoints are in {tmp_path}."
-    assert re.search(r"100%.*update 12 of 12, loss \d\.\d\d, valid \d\.\d\d, 00:00 left", bar.split("\r")[-1])
+    assert re.search(
+        r"100%.*update 12 of 12, loss \d\.\d\d, valid \d\.\d\d, at 64 \d\.\d\d, 00:00 left", bar.split("\r")[-1]
+    )
     assert "num_updates 12" in (tmp_path / "log").read_text()
 
 
@@ -293,15 +285,3 @@ def test_the_gpu_report_lists_every_failure_and_keeps_its_time(tmp_path, monkeyp
     assert [each.split(":")[0] for each in failures] == ["slow", "tests", "test_a", "test_c"]
     saved = json.loads((tmp_path / "report.json").read_text())
     assert saved["complete"] and saved["results"][2]["output"] == "7\n"
-
-
-def test_a_resumed_run_keeps_its_place_in_the_epoch_when_its_batches_change(corpus, tmp_path, caplog):
-    def place(flags):
-        return read_checkpoint(fairseq_train(corpus, tmp_path, flags))["extra_state"]["train_iterator"][
-            "iterations_in_epoch"
-        ]
-
-    assert place("--max-update 20") == 20
-    assert place("--max-update 21 --max-tokens 128 --update-freq 2") == 42
-    assert place("--max-update 22 --max-tokens 512") == 11
-    assert "now have 512 tokens, not 128" in caplog.text

@@ -35,9 +35,9 @@ from oracles import naive_losses, perplexity
 
 import alibi_plugin
 from alibi_plugin import UserError
-from alibi_plugin.compat import training
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.models.decoder import AlibiDecoder
+from alibi_plugin.training import checks
 
 
 @pytest.fixture
@@ -209,13 +209,6 @@ def test_a_mistyped_restore_file_stops_the_run(corpus, tmp_path):
         fairseq_train(corpus, tmp_path, "--restore-file typo.pt")
 
 
-def test_going_back_to_another_checkpoint_warns_that_the_last_will_be_replaced(corpus, trained, tmp_path, caplog):
-    fairseq_train(corpus, tmp_path, "--max-update 1")
-    assert "will replace it" not in caplog.text
-    fairseq_train(corpus, tmp_path, "--max-update 31 --restore-file", trained())
-    assert "will replace it" in caplog.text
-
-
 def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(corpus, trained, tmp_path, caplog):
     with pytest.raises(UserError, match="--position alibi → rotary"):
         fairseq_train(corpus, tmp_path, "--position rotary --restore-file", trained())
@@ -292,7 +285,7 @@ def test_tensorboard_gets_events(corpus, tmp_path):
     ],
 )
 def test_training_refuses(corpus, tmp_path, monkeypatch, flags, message):
-    monkeypatch.setattr(training, "find_spec", lambda _: None)
+    monkeypatch.setattr(checks, "find_spec", lambda _: None)
     with pytest.raises(UserError, match=message):
         fairseq_train(corpus, tmp_path, flags)
     assert not (tmp_path / "checkpoint_last.pt").exists()

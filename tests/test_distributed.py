@@ -13,9 +13,10 @@ import time
 from contextlib import suppress
 
 import pytest
-from helpers import BIN, ROOT, assert_same_weights, evaluate, fairseq_train, run, train_words, words_of
+from helpers import BIN, ROOT, assert_same_weights, evaluate, fairseq_train, metrics_of, run, train_words, words_of
 
 from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.data.corpus import read_split
 
 KILLS = int(os.environ.get("ALIBI_TEST_KILLS", 4))
 EXACT = "--dropout 0 --optimizer sgd --momentum 0.9 --lr 0.1 --share-decoder-input-output-embed --max-update 6"
@@ -230,3 +231,73 @@ def test_a_signal_to_fairseqs_own_launcher_reaches_its_ranks(corpus, tmp_path):
             os.killpg(process.pid, signal.SIGKILL)
     saved = read_checkpoint(tmp_path / "checkpoint_last.pt")["optimizer_history"][-1]["num_updates"]
     assert saved == log.read_text().count("train_inner") and "Traceback" not in log.read_text()
+
+
+def test_validation_lengths_and_uneven_epochs_on_two_ranks_equal_one_process(corpus, tmp_path):
+    """The epoch's 35 batches leave rank 1 a filler at the end of its last update."""
+    flags = f"{EXACT} {FUSED} --max-update 0 --max-epoch 1 --valid-lengths 16,100 --required-batch-size-multiple 1"
+    torchrun("-m fairseq_cli.train", *train_words(corpus, tmp_path / "two", flags, "--max-tokens 272 --update-freq 2"))
+    one = fairseq_train(corpus, tmp_path / "one", flags, "--max-tokens 272 --update-freq 4")
+    assert_same_weights(one, tmp_path / "two/checkpoint_last.pt", tolerance=1e-5)
+    rows = metrics_of(tmp_path / "two")
+    assert rows == [row | {"nll": pytest.approx(row["nll"], abs=1e-5)} for row in metrics_of(tmp_path / "one")]
+    assert rows[-1]["tokens"] == len(read_split(corpus, "train").ids)
+    scored = evaluate(tmp_path, corpus, "--path", tmp_path / "two/checkpoint_last.pt", "--lengths 16,100")
+    assert [row["nll"] for row in rows[-2:]] == pytest.approx([row["nll"] for row in scored], abs=1e-6)
+
+
+FAILING = """
+import os, time
+import alibi_plugin
+from fairseq.trainer import Trainer
+from fairseq_cli.train import cli_main
+from torch.nn import Embedding
+
+def forward(self, *args, calls=[], real=Embedding.forward):
+    calls.append(1)
+    if len(calls) == 4 and os.environ["RANK"] == "1":
+        raise OSError(116, "Stale file handle")
+    if len(calls) == 4:
+        time.sleep(999)  # as a rank waits under NCCL, which does not notice that another has gone
+    return real(self, *args)
+
+Embedding.forward = forward
+cli_main()
+"""
+
+
+def test_a_failing_rank_ends_the_others_without_a_launchers_help(corpus, tmp_path):
+    (tmp_path / "failing.py").write_text(FAILING)
+    words = train_words(corpus, tmp_path / "run", "--ddp-backend legacy_ddp --zero-sharding os")
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
+    ranks = [
+        start([sys.executable, tmp_path / "failing.py", *words], tmp_path / "log", **job, RANK=rank) for rank in "01"
+    ]
+    try:
+        assert [rank.wait(200) for rank in ranks] == [1, 1]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    (line,) = re.findall("(?m)^error: .*", (tmp_path / "log").read_text())
+    assert re.fullmatch(r"error: rank 1 on \S+ failed: \[Errno 116\] Stale file handle", line)
+
+
+def test_spawned_ranks_refuse_in_one_line_and_can_be_timed(corpus, trained, tmp_path):
+    def address():
+        return f"--distributed-init-method tcp://127.0.0.1:{free_port()} --distributed-world-size 2"
+
+    printed = run("fairseq-train", *train_words(corpus, trained().parent, address(), "--qk-norm"), status=1)
+    assert printed.count("error: ") == 1 and "is another run" in printed and "Traceback" not in printed
+    printed = run("alibi-lm", "doctor --time 3 --train", *train_words(corpus, tmp_path / "run", address()))
+    assert printed.count("tokens a second") == 1 and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("preempted", "asked"), [("2026-01-01T10:00:00", True), ("None", False)])
+def test_the_slurm_recipe_requeues_a_job_that_was_preempted_and_no_other(tmp_path, preempted, asked):
+    job = slurm_job(tmp_path, "exit 143")
+    answers = (
+        f'case $2 in hostnames) echo here ;; job) echo PreemptTime={preempted} ;; *) touch "{tmp_path}/asked" ;; esac'
+    )
+    fake_program(tmp_path, "scontrol", answers)
+    assert start([ROOT / "examples/large.sbatch", "data", "run"], tmp_path / "log", **job).wait(200) == 143
+    assert (tmp_path / "asked").exists() == asked

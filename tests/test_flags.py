@@ -93,7 +93,7 @@ HONOURED = {
         decoder_layerdrop decoder_layers_to_keep quant_noise_pq quant_noise_pq_block_size min_params_to_wrap position
         attention_window attention_backend alibi_slopes alibi_trainable_slopes post_norm position_options kv_heads
         qk_norm key_shift document_mask norm gated_ffn scalable_softmax pointer momentum weight_decay
-        norm_epsilon clip_qkv""",
+        norm_epsilon clip_qkv valid_lengths""",
 }
 REFUSED_BY_THE_MODEL = {"character_embeddings", "base_layers", "decoder_xformers_att_config", "quant_noise_scalar"}
 NOT_ABOUT_LANGUAGE_MODELS = {"distributed_training", "optimization", "checkpoint", "EMA configuration"}
@@ -220,7 +220,7 @@ def test_a_missing_flag_is_named(corpus, flags, message):
         ("--max-tokens-valid 8", "longer than a whole batch"),
         ("--dataset-impl lazy", "in the mmap format"),
         ("--decoder-layers-to-keep 1", "no model to prune"),
-        (f"{STOCK} --sample-break-mode eos", "only 16 fit"),
+        (f"{STOCK} --max-target-positions 8", "only 8 fit"),
         (f"{STOCK} --decoder-attention-heads 5", "must be a multiple"),
         (f"{STOCK} --adaptive-input --adaptive-input-cutoff 40,20", "must rise"),
         (f"{STOCK_ADAPTIVE} --criterion label_smoothed_cross_entropy", "label smoothing can't"),

@@ -8,7 +8,7 @@ import pytest
 import released
 import torch
 from helpers import run_fairseq_train, words_of
-from released import FINISHED, FORMAT_1, HALF_WAY, RUNS, SHAPE
+from released import FINISHED, FORMAT_1, HALF_WAY, RUNS, SHAPE, VALIDATED
 from torch.testing import assert_close
 
 RECORDED = json.loads((FORMAT_1 / "interface.json").read_text())
@@ -49,7 +49,7 @@ def test_offered_names_take_the_same_calls(module):
 def test_offered_flags_take_the_same_values(command):
     for flag, old in RECORDED["flags"][command].items():
         new = NOW["flags"][command][flag]
-        assert new["nargs"] == old["nargs"], flag
+        assert new["nargs"] == old["nargs"] or (old["nargs"], new["nargs"]) == (None, "+"), flag
         assert new["required"] <= old["required"], flag
         assert not new["choices"] or set() < set(old["choices"]) <= set(new["choices"]), flag
 
@@ -79,3 +79,17 @@ def test_a_run_ends_where_it_did(name, resumed, tmp_path):
     flags = f"{SHAPE} {RUNS[name]} --max-update {FINISHED} --save-dir"
     run_fairseq_train(words_of(FORMAT_1 / "runs/corpus", flags, tmp_path))
     assert_close(released.log_probs(last), EXPECTED[name, FINISHED], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", VALIDATED)
+def test_a_half_finished_run_with_a_best_checkpoint_ends_where_it_did(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(FORMAT_1 / "runs")
+    for file in ("checkpoint_best.pt", "checkpoint_last.pt"):
+        shutil.copyfile(f"validated/{name}-half-way.pt", tmp_path / file)
+    flags = SHAPE.replace("--disable-validation", ""), VALIDATED[name], "--max-update 20 --save-dir"
+    run_fairseq_train(words_of("corpus", *flags, tmp_path))
+    expected = torch.load("validated/log-probs.pt")[name]
+    assert_close(
+        released.log_probs(tmp_path / "checkpoint_best.pt"), expected, atol=0.03 if name == "bf16" else 1e-4, rtol=0
+    )
+    assert not list(tmp_path.glob("*superseded*"))

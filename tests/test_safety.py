@@ -14,19 +14,25 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import BIN, STOCK_WIDTHS, alibi_lm, assert_same_weights, evaluate, fairseq_train, refusal, words_of
+from helpers import (
+    BIN,
+    STOCK_WIDTHS,
+    alibi_lm,
+    assert_same_weights,
+    contents,
+    evaluate,
+    fairseq_train,
+    refusal,
+    words_of,
+)
 
 from alibi_plugin import UserError, cli
-from alibi_plugin.compat import resuming
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.experiments import compare
 from alibi_plugin.output.files import only_writer
+from alibi_plugin.training import saving
 
 BRIEF_COMPARE = "--positions alibi --updates 10 --train-length 16 --tokens-per-update 64 --sliding-tokens 0 --no-cost"
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
@@ -69,13 +75,14 @@ def test_a_run_does_not_replace_what_it_starts_from_or_a_tokenizer_in_its_folder
     shutil.copyfile(trained(), tmp_path / "checkpoint_best.pt")
     with pytest.raises(UserError, match="which it starts from"):
         fairseq_train(tmp_path / "data", tmp_path, "--finetune-from-model", tmp_path / "checkpoint_best.pt")
+    (tmp_path / "checkpoint_best.pt").unlink()
     (tmp_path / "tokenizer.model").write_text("mine")
     fairseq_train(tmp_path / "data", tmp_path)
     assert (tmp_path / "tokenizer.model").read_text() == "mine"
 
 
 def test_two_runs_cannot_share_a_save_folder(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(resuming, "_SECONDS_FOR_LAST_RUN_TO_END", 0)
+    monkeypatch.setattr(saving, "_SECONDS_FOR_LAST_RUN_TO_END", 0)
     with only_writer(tmp_path, ""), pytest.raises(UserError, match="another run is saving into"):
         fairseq_train(corpus, tmp_path)
     assert not list(tmp_path.glob("*.pt"))

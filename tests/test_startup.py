@@ -9,7 +9,18 @@ import zipfile
 
 import pytest
 from fairseq.options import get_training_parser
-from helpers import ADAPTIVE, BEATS_GUESSING, ROOT, evaluate, fairseq_eval_lm, parsed, run, train_words, weights
+from helpers import (
+    ADAPTIVE,
+    BEATS_GUESSING,
+    ROOT,
+    evaluate,
+    fairseq_eval_lm,
+    metrics_of,
+    parsed,
+    run,
+    train_words,
+    weights,
+)
 from omegaconf import OmegaConf
 
 REGISTERED = "from fairseq.models import ARCH_MODEL_REGISTRY as known; assert 'transformer_lm_alibi_tiny' in known"
@@ -99,6 +110,18 @@ def test_another_fairseq_gets_a_warning_and_no_patch(change):
     assert {"version": "this is fairseq 0.13.0", "code": "differs in Trainer.load_checkpoint"}[change] in printed
 
 
+@pytest.mark.parametrize(("version", "hook"), [("0.12.3", False), ("0.13.0", False), ("0.13.0", True)])
+def test_a_run_has_every_patch_or_is_refused(corpus, tmp_path, version, hook):
+    """Without the hook's wrapper, fairseq imports a user dir's models by itself."""
+    stock = "next(c.cell_contents for c in fairseq.utils.import_user_module.__closure__)"
+    words = train_words(corpus, tmp_path, "--user-dir", ROOT / "alibi_plugin")
+    code = f"import sys, fairseq; fairseq.__version__ = {version!r}; sys.argv[1:] = {words!r}"
+    code += "" if hook else f"; fairseq.utils.import_user_module = {stock}"
+    printed = python(f"{code}; from fairseq_cli.train import cli_main; cli_main()", status=int(version == "0.13.0"))
+    assert (tmp_path / "metrics.jsonl").exists() == (version == "0.12.3")
+    assert version == "0.12.3" or printed.splitlines()[-1].startswith("error: alibi_plugin needs the official fairseq")
+
+
 def test_scoring_in_python_leaves_the_programs_logging_alone(corpus, trained):
     scoring = f"alibi_plugin.load({str(trained())!r}).evaluate({str(corpus)!r}, lengths=[16])"
     printed = python(f"import alibi_plugin, logging; {scoring}; print(logging.root.handlers, logging.root.level)")
@@ -152,8 +175,20 @@ def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
         ROOT / "examples",
         "--config-name hydra",
         overrides,
-        "lr_scheduler.warmup_updates=1",
+        "lr_scheduler.warmup_updates=1 task.valid_lengths=64",
         cwd=tmp_path,
     )
     assert weights(tmp_path / "checkpoint_last.pt")["decoder.layers.1.fc1.weight"].shape == (512, 128)
     assert fairseq_eval_lm(corpus, tmp_path / "checkpoint_last.pt", "--tokens-per-sample 16") < BEATS_GUESSING
+    assert [row["length"] for row in metrics_of(tmp_path, "valid")][-2:] == [16, 64]
+    printed = run(
+        "fairseq-hydra-train",
+        "--config-dir",
+        ROOT / "examples",
+        "--config-name hydra",
+        overrides,
+        "optimization.lr=[-1]",
+        cwd=tmp_path,
+        status=1,
+    )
+    assert printed.splitlines()[-1] == "error: --lr -1.0 must be at least 0; change it" and "Traceback" not in printed

@@ -15,6 +15,7 @@ import torch
 
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.reading import State
+from alibi_plugin.checkpoints.record import RunRecord
 from alibi_plugin.errors import UserError, first_line, flag
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.config import ARCHITECTURE
@@ -67,7 +68,12 @@ class Checkpoint:
 
     @property
     def updates(self) -> int | None:
-        return (self.state.get("optimizer_history") or [{}])[-1].get("num_updates")
+        return reading.updates_of(self.state) if self.state.get("optimizer_history") else None
+
+    @property
+    def lengths(self) -> list[int]:
+        """That it was trained at, in order."""
+        return reading.run_record(self.state).lengths
 
     @property
     def settings_sha256(self) -> str | None:
@@ -81,6 +87,7 @@ class Checkpoint:
         precision = [read("common").get(name) for name in ("fp16", "bf16", "amp")]
         parts = [network, optimization, batch, data, precision, bool(read("checkpoint").get("finetune_from_model"))]
         parts += map(read, ("optimizer", "lr_scheduler", "criterion"))
+        parts += self.lengths[:-1]
         text = json.dumps(parts, sort_keys=True, default=str).encode()
         return hashlib.sha256(text + self.vocabulary.files[DICTIONARY]).hexdigest()
 
@@ -88,7 +95,8 @@ class Checkpoint:
     def labels(self) -> dict[str, Any]:
         """What results say of the model."""
         config, variant = self.config, str(Variant.of(self.config))
-        return {"position": config.position, "variant": variant, "train_length": config.tokens_per_sample}
+        lengths = {"train_length": config.tokens_per_sample, "earlier_lengths": self.lengths[:-1]}
+        return {"position": config.position, "variant": variant, **lengths}
 
     @cached_property
     def codec(self) -> TextCodec:
@@ -113,13 +121,17 @@ class Checkpoint:
         return model.eval()
 
     def save_for_plugin(self, destination: Path) -> None:
-        """Writes it with our architecture and its vocabulary, for the stock commands and for fine-tuning."""
+        """Writes its weights alone, with our architecture and its vocabulary, for scoring and for fine-tuning."""
         if self.state.get("args") is not None:
             raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
-        converted = self.state | {
+        options, place = self.config.spelt_out()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
+        converted = {
+            "args": None,
             "cfg": dict(self.state["cfg"]) | {"model": recorded_flags(self.config)},
             "model": self.build().state_dict(),
-            "task_state": reading.make_record(self.vocabulary),
+            "optimizer_history": self.state.get("optimizer_history", [])[-1:],
+            "task_state": reading.make_record(self.vocabulary, RunRecord(options or {}, self.lengths)),
+            "extra_state": {"train_iterator": place},
         }
         with written_aside(destination) as aside, aside.open("wb") as file:
             torch.save(converted, file)
@@ -157,7 +169,8 @@ def model_flags(state: State, path: Path, position: str | None = None) -> dict[s
         flags = _from_stock(flags, path, name) | _stock_position(state, path, position)
     elif position not in (None, flags["position"]):
         raise UserError(f"{path} was trained with --position {flags['position']}; drop --position {position}")
-    weights = _decoder_weights(state)
+    if not (weights := _decoder_weights(state)):  # a command's settings, and not a checkpoint's
+        return flags
     # A run with --decoder-layers-to-keep records the layers that it started from.
     flags["decoder_layers"] = len({key.split(".")[1] for key in weights if key.startswith("layers.")})
     return flags | ({"no_decoder_final_norm": True} if predates_final_norm(weights) else {})

@@ -5,12 +5,16 @@ import pickle
 import pkgutil
 import re
 import zipfile
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from alibi_plugin.checkpoints.record import RESETS, RunRecord
 from alibi_plugin.errors import UserError
+from alibi_plugin.positions import POSITIONS
+from alibi_plugin.positions.options import parse_options, with_options
 from alibi_plugin.text.containers import LFS_POINTER
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
 
@@ -58,6 +62,7 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
         raise UserError(f"{path} is not a fairseq checkpoint; give a file written by fairseq-train")
     if (version := _record(state).get("format_version", 0)) > FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
+    _restore_changed_defaults(state)
     return state
 
 
@@ -85,6 +90,14 @@ def is_from_authors_fork(state: State) -> bool:
     return "max_tokens" in model and str(model.get("_name")).startswith("transformer_lm")
 
 
+def check_not_from_fork(state: State, path: Path) -> None:
+    if is_from_authors_fork(state):
+        raise UserError(
+            f"{path} comes from the ALiBi authors' code, and fairseq would take it for a sinusoidal model; "
+            f"first run: alibi-lm convert --path {path} --position alibi --out NEW.pt"
+        )
+
+
 def stock_position(model: dict[str, Any]) -> str:
     """The position method that stock `transformer_lm` builds from these settings."""
     if model.get("no_token_positional_embeddings"):
@@ -92,8 +105,27 @@ def stock_position(model: dict[str, Any]) -> str:
     return "learned" if model.get("decoder_learned_pos") else "sinusoidal"
 
 
-def make_record(vocabulary: Vocabulary) -> dict[str, Any]:
-    return {RECORD: {"format_version": FORMAT_VERSION, "files": vocabulary.files}}
+def make_record(vocabulary: Vocabulary, run: RunRecord | None = None) -> dict[str, Any]:
+    return {RECORD: {"format_version": FORMAT_VERSION, "files": vocabulary.files} | ({"run": vars(run)} if run else {})}
+
+
+def run_record(state: State) -> RunRecord:
+    """For a checkpoint that has none, as much of one as its settings tell."""
+    if saved := _record(state).get("run"):
+        return RunRecord(**{each.name: saved[each.name] for each in fields(RunRecord) if each.name in saved})
+    flags, length = settings(state, "checkpoint"), settings(state, "task").get("tokens_per_sample")
+    restored = flags.get("continue_once") or flags.get("restore_file")
+    return RunRecord(
+        lengths=[length] if length else [],
+        finetuned_from=flags.get("finetune_from_model") and {"name": flags["finetune_from_model"]},
+        restored_from={"name": restored} if restored not in (None, "checkpoint_last.pt") else None,
+        resets=[name for name in RESETS if flags.get(name)],
+        tokens=updates_of(state) * tokens_a_step(state) * settings(state, "optimization").get("update_freq", [1])[0],
+    )
+
+
+def updates_of(state: State) -> int:
+    return (state.get("optimizer_history") or [{}])[-1].get("num_updates") or 0
 
 
 def trained_vocabulary(state: State, path: Path) -> Vocabulary | None:
@@ -117,6 +149,15 @@ def check_vocabulary(state: State, path: Path, vocabulary: Vocabulary) -> None:
 
 def _record(state: State) -> dict[str, Any]:
     return (state.get("task_state") or {}).get(RECORD, {})
+
+
+def _restore_changed_defaults(state: State) -> None:
+    """The model's settings hold only the position options that were typed, and a method's author may edit the rest."""
+    trained = _record(state).get("run", {}).get("position_options")
+    if trained and (model := state["cfg"]["model"]).get("position") in POSITIONS:
+        today = parse_options(POSITIONS[model["position"]].Options, model.get("position_options"))
+        changed = {name: value for name, value in trained.items() if getattr(today, name, value) != value}
+        model["position_options"] = with_options(model.get("position_options"), changed)
 
 
 def _load(path: Path, verify: bool, mmap: bool) -> Any:

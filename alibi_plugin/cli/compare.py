@@ -128,10 +128,10 @@ def _sweep(entries: list[str]) -> dict[str, tuple[int | None, tuple[str, ...]]]:
 
 
 def _check_setting(label: str, words: list[str]) -> None:
-    from alibi_plugin.diagnosis.training import parsed, weightless_model
+    from alibi_plugin.training.plan import plan_training
 
     try:
-        weightless_model(parsed(words))
+        plan_training(words)
     except UserError as error:
         raise UserError(f"in the --sweep {label!r}: {error}") from None
 

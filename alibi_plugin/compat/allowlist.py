@@ -6,18 +6,13 @@ from typing import IO, Any
 import torch
 from fairseq import checkpoint_utils
 
-from alibi_plugin.checkpoints.reading import State, is_from_authors_fork, read_checkpoint
+from alibi_plugin.checkpoints.reading import State, check_not_from_fork, read_checkpoint
 from alibi_plugin.compat.patching import Overlay, substitute
-from alibi_plugin.errors import UserError
 
 
 def _load(file: IO[bytes], **_: Any) -> State:
     state = read_checkpoint(Path(file.name), mmap=False)
-    if is_from_authors_fork(state):
-        raise UserError(
-            f"{file.name} comes from the ALiBi authors' code, and fairseq would take it for a sinusoidal model; "
-            f"first run: alibi-lm convert --path {file.name} --position alibi --out NEW.pt"
-        )
+    check_not_from_fork(state, Path(file.name))
     return state
 
 

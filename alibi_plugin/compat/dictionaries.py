@@ -1,13 +1,12 @@
-"""A checkpoint carries its dictionary and tokenizer, and refuses data that was binarized with another."""
+"""The inference commands refuse a checkpoint whose dictionary is not that of the data."""
 
 from pathlib import Path
 from typing import Any
 
 from fairseq import checkpoint_utils
-from fairseq.tasks.language_modeling import LanguageModelingTask
 from omegaconf import ValidationError
 
-from alibi_plugin.checkpoints.reading import check_vocabulary, make_record, read_checkpoint, settings
+from alibi_plugin.checkpoints.reading import check_vocabulary, read_checkpoint, settings
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError
 from alibi_plugin.text.vocabulary import Vocabulary
@@ -15,38 +14,6 @@ from alibi_plugin.text.vocabulary import Vocabulary
 
 def vocabulary_of(task: Any) -> Vocabulary | None:
     return getattr(task, "alibi_vocabulary", None)
-
-
-@mend(LanguageModelingTask, "setup_task", expects="cls.setup_dictionary(args")
-def _remember_vocabulary(original: Function, cls: type, args: Any, **kwargs: Any) -> Any:
-    if cls is not LanguageModelingTask or not args.data:
-        return original(cls, args, **kwargs)
-    vocabulary, *shards = [Vocabulary.from_folder(Path(folder)) for folder in _folders_with_dictionary(args.data)]
-    for shard in shards:
-        if shard.files != vocabulary.files:
-            vocabulary.check_same_as(shard)
-    try:
-        task = original(cls, args, **kwargs)
-    except Exception:
-        _ = vocabulary.symbols  # says what is wrong with it, if that is the cause
-        raise
-    task.alibi_vocabulary = vocabulary
-    return task
-
-
-def _folders_with_dictionary(data: str) -> list[str]:
-    """fairseq reads only the first shard's, so the others may go without."""
-    first, *others = data.split(":")
-    for folder in others:
-        if not Path(folder).is_dir():
-            raise UserError(f"the shard {folder!r} does not exist; check the list {data}")
-    return [first, *(folder for folder in others if Path(folder, "dict.txt").is_file())]
-
-
-@mend(LanguageModelingTask, "state_dict", expects="self.state")
-def _record_vocabulary(original: Function, self: Any) -> dict[str, Any]:
-    vocabulary = vocabulary_of(self)
-    return original(self) | (make_record(vocabulary) if vocabulary else {})
 
 
 def ensemble_members(filenames: list[str]) -> list[str]:

@@ -2,6 +2,8 @@
 
 import importlib
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -13,9 +15,7 @@ from fairseq.distributed import utils
 from fairseq.models import distributed_fairseq_model
 from torch.nn.parallel import DistributedDataParallel
 
-from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
-from alibi_plugin.devices import check_gpus
-from alibi_plugin.errors import UserError
+from alibi_plugin.compat.patching import Function, Overlay, mend, replaced, substitute
 
 
 @mend(utils, "_broadcast_object_slow", expects="torch.load(buffer")
@@ -35,7 +35,6 @@ def _data_parallel(module: torch.nn.Module, **options: Any) -> DistributedDataPa
 substitute(distributed_fairseq_model, "DistributedDataParallel", _data_parallel, expects="[args.device_id]")
 
 
-ZERO_ALONE = "--zero-sharding needs several processes; with one, remove it"
 # The others wait in a collective while rank 0 saves, which can take longer than NCCL's 10 minutes.
 _PATIENCE = timedelta(hours=1)
 _patient = {name: partial(getattr(dist, name), timeout=_PATIENCE) for name in ("init_process_group", "new_group")}
@@ -48,8 +47,6 @@ def _gather_shards_through_the_host(original: Function, optimizer: Any, group: A
 
     fairscale's other way to send them copies a byte at a time, so that is replaced too.
     """
-    if not dist.is_initialized():
-        raise UserError(ZERO_ALONE)
     original(optimizer, group)
     oss: Any = importlib.import_module("fairscale.optim.oss")
 
@@ -60,41 +57,13 @@ def _gather_shards_through_the_host(original: Function, optimizer: Any, group: A
     optimizer.optimizer.force_broadcast_object, oss._broadcast_object = True, broadcast
 
 
-def check_processes(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
-    """What fairseq would find only once its processes have started."""
-    common, settings = cfg.common, cfg.distributed_training
-    if not (common.cpu or common.tpu):
-        check_gpus("--cpu")
-    alone = int(os.environ.get("WORLD_SIZE", settings.distributed_world_size)) == 1
-    zero = settings.zero_sharding != "none"
-    if settings.ddp_backend == "fully_sharded":
-        if common.cpu or not (torch.cuda.is_available() or gpus_are_elsewhere):
-            raise UserError("--ddp-backend fully_sharded needs GPUs; on CPUs use legacy_ddp with --zero-sharding os")
-        if alone:
-            raise UserError("--ddp-backend fully_sharded needs several processes; with one, remove it")
-        if common.bf16 or zero:
-            raise UserError(
-                "--ddp-backend fully_sharded can't go with --bf16 or ZeRO; use fp16 and --zero-sharding none"
-            )
-    flattens = common.fp16 and not (common.fp16_no_flatten_grads or common.memory_efficient_fp16)
-    if zero and flattens and not common.cpu and (torch.cuda.is_available() or gpus_are_elsewhere):
-        raise UserError("--zero-sharding can't shard fp16's flattened gradients; add --fp16-no-flatten-grads")
-
-
-@mend(utils, "call_main", expects="torch.cuda.device_count()")
-def _start_on_cpus_too(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
-    """fairseq starts one process for each GPU, and talks through NCCL."""
-    settings = cfg.distributed_training
-    check_processes(cfg)
-    if cfg.common.tpu or (torch.cuda.is_available() and not cfg.common.cpu):
-        return original(cfg, main, **kwargs)
-    if settings.distributed_backend == "nccl":
+@contextmanager
+def processes_on_cpus(cfg: Any) -> Iterator[None]:
+    """Around `call_main`, which starts one process for each GPU, and has them talk through NCCL."""
+    settings, has_gpus = cfg.distributed_training, torch.cuda.is_available()
+    if settings.distributed_backend == "nccl" and not cfg.common.tpu and (cfg.common.cpu or not has_gpus):
         settings.distributed_backend = "gloo"
-    if torch.cuda.is_available():
-        return original(cfg, main, **kwargs)
     processes = max(1, settings.distributed_world_size // int(os.environ.get("SLURM_NNODES", 1)))
-    utils.torch = Overlay(torch, cuda=Overlay(torch.cuda, device_count=lambda: processes))
-    try:
-        return original(cfg, main, **kwargs)
-    finally:
-        utils.torch = torch
+    counting = Overlay(torch, cuda=Overlay(torch.cuda, device_count=lambda: processes))
+    with replaced(vars(utils), torch=torch if has_gpus else counting):
+        yield

@@ -12,42 +12,31 @@ import torch
 from fairseq.data import LMContextWindowDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.sequence_scorer import SequenceScorer
-from fairseq.tasks.language_modeling import LanguageModelingTask
 
 from alibi_plugin.compat.patching import Function, mend
-from alibi_plugin.errors import UserError, check_length, out_of_memory_advice
+from alibi_plugin.errors import UserError, out_of_memory_advice
 
 
-@mend(LanguageModelingTask, "__init__", expects="self.targets = targets")
-def _check_tokens_per_sample(original: Function, self: Any, args: Any, *more: Any, **kwargs: Any) -> None:
-    """By now `fairseq-eval-lm` has subtracted the context window from it."""
-    length = getattr(args, "tokens_per_sample", 1)
-    if length < 1:
-        raise UserError("--tokens-per-sample must be at least 1, and above any --context-window")
-    check_length(length, "--tokens-per-sample")
-    original(self, args, *more, **kwargs)
-
-
-@mend(LanguageModelingTask, "eval_lm_dataloader", expects="ignore_invalid_inputs=True")
-def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(self, *args, **kwargs)
+def loader_of_every_token(task: Any, stock_loader: Function, *args: Any, **kwargs: Any) -> Any:
+    """In place of the task's `eval_lm_dataloader`, which skips samples that are too long."""
+    call = inspect.signature(stock_loader).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
     context = given["context_window"]
     if given["num_shards"] > 1:
         raise UserError("fairseq-eval-lm would print one shard's perplexity; use one process, or `alibi-lm eval`")
-    if context < 0 or (context and self.args.add_bos_token):
+    if context < 0 or (context and task.args.add_bos_token):
         raise UserError("--context-window can't be negative or go with --add-bos-token; remove it")
-    longest = int(given["dataset"].sizes.max()) + context + int(self.args.add_bos_token)
+    longest = int(given["dataset"].sizes.max()) + context + int(task.args.add_bos_token)
     if given["max_positions"] and longest > given["max_positions"]:
         raise UserError(
             f"this model takes {given['max_positions']} tokens, and samples have up to {longest}; "
             "lower --tokens-per-sample with --sample-break-mode none, or use `alibi-lm eval`"
         )
-    dataset, mode = given["dataset"], str(self.args.sample_break_mode)
-    _check_covers_split(dataset, self.source_dictionary.pad(), by_document=mode == "complete_doc")
-    for split in (name for name, loaded in self.datasets.items() if loaded is dataset):
-        _check_is_whole_split(self.args.data, split)
+    dataset, mode = given["dataset"], str(task.args.sample_break_mode)
+    _check_covers_split(dataset, task.source_dictionary.pad(), by_document=mode == "complete_doc")
+    for split in (name for name, loaded in task.datasets.items() if loaded is dataset):
+        _check_is_whole_split(task.args.data, split)
     dataset.pad_to_bsz = None  # rows of padding change no score, and fairseq fails on them
     if mode == "none":  # blocks cut through words, which `subwords` joins again
         dataset.ordered_indices = partial(np.arange, len(dataset))
@@ -55,7 +44,7 @@ def _score_every_token(original: Function, self: Any, *args: Any, **kwargs: Any)
         given["max_tokens"] = max(given["max_tokens"], longest)
     if context:  # each worker would carry on from its own last batch
         given["num_workers"] = min(given["num_workers"], 1)
-    return original(*call.args, **call.kwargs)
+    return stock_loader(*call.args, **call.kwargs)
 
 
 def _check_is_whole_split(data: str, split: str) -> None:

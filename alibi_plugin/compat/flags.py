@@ -32,7 +32,7 @@ class Rule(NamedTuple):
             return False
 
 
-def _at_least(least: int, names: str) -> Rule:
+def at_least(least: int, names: str) -> Rule:
     return Rule(names, f"must be at least {least}; change it", lambda value, _: least <= float(value) < math.inf)
 
 
@@ -87,9 +87,9 @@ _EVERYWHERE = [
     Rule("pipeline_model_parallel", "is only for a translation architecture; remove it"),
     Rule("output_dictionary_size", "leaves no room for the 4 special symbols; raise it", lambda v, _: not 0 <= v < 4),
     Rule("seed fixed_validation_seed", "must be between 0 and 2^32 − 1; change it", lambda v, _: 0 <= v < 2**32),
-    _at_least(0, "max_tokens batch_size max_tokens_valid batch_size_valid num_workers data_buffer_size"),
+    at_least(0, "max_tokens batch_size max_tokens_valid batch_size_valid num_workers data_buffer_size"),
     Rule("bpe", "can't be configured in this fairseq; choose another", lambda v, _: v not in ("bytes", "characters")),
-    _at_least(1, "log_interval"),
+    at_least(1, "log_interval"),
     _one_of("update_epoch_batch_itr", "True", "False", "1", "0"),
     _needs("shorten_method", "shorten_data_split_list"),
 ]
@@ -98,7 +98,7 @@ _INFERENCE = [
     Rule(
         "optimizer lr_scheduler force_anneal lr_shrink warmup_updates curriculum quantization_config_path "
         "validate_interval validate_interval_updates validate_after_updates disable_validation max_valid_steps "
-        "model_parallel_size tpu",
+        "model_parallel_size tpu valid_lengths",
         "is read only by fairseq-train; remove it",
     ),
     Rule("amp", "is read only by fairseq-train; use --fp16 or --bf16"),
@@ -115,7 +115,7 @@ _EVAL_LM = [
         "would print one shard's perplexity; use one process, or `alibi-lm eval`",
     ),
     _one_of("post_process", "subword_nmt", "@@ ", "@@", "none", remedy="`alibi-lm eval` scores by word for any other"),
-    _at_least(0, "softmax_batch"),
+    at_least(0, "softmax_batch"),
 ]
 
 _INTERACTIVE = [
@@ -143,8 +143,8 @@ _INTERACTIVE = [
     _one_of(
         "post_process", "subword_nmt", "@@ ", "@@", "sentencepiece", "wordpiece", "letter", "silence", "_EOW", "none"
     ),
-    _at_least(1, "beam nbest sampling_topk diverse_beam_groups checkpoint_shard_count"),
-    _at_least(0, "max_len_a max_len_b min_len no_repeat_ngram_size diversity_rate diverse_beam_strength buffer_size"),
+    at_least(1, "beam nbest sampling_topk diverse_beam_groups checkpoint_shard_count"),
+    at_least(0, "max_len_a max_len_b min_len no_repeat_ngram_size diversity_rate diverse_beam_strength buffer_size"),
     Rule("temperature", "must be above 0; for the likeliest words, use --beam 1", lambda v, _: 0 < v < math.inf),
     Rule("sampling_topp", "must be above 0 and at most 1; change it", lambda v, _: 0 < v <= 1),
     Rule("lenpen", "must be between −10 and 10; change it", lambda v, _: abs(v) <= 10),
@@ -201,12 +201,12 @@ _TRAIN = [
         "names a split that is not loaded; list those of --train-subset and --valid-subset",
         lambda v, s: set(v.split(",")) <= {s.train_subset, *s.valid_subset.split(","), "test"},
     ),
-    _at_least(1, "required_batch_size_multiple validate_interval"),
-    _at_least(0, "validate_interval_updates validate_after_updates max_valid_steps curriculum"),
+    at_least(1, "required_batch_size_multiple validate_interval"),
+    at_least(0, "validate_interval_updates validate_after_updates max_valid_steps curriculum"),
 ]
 
 _MODEL = [
-    _at_least(
+    at_least(
         1,
         "decoder_layers decoder_embed_dim decoder_ffn_embed_dim decoder_attention_heads decoder_input_dim "
         "decoder_output_dim max_target_positions quant_noise_pq_block_size",

@@ -8,35 +8,33 @@ from typing import Any
 import torch
 from fairseq.search import DiverseSiblingsSearch, Sampling
 from fairseq.sequence_generator import SequenceGenerator
-from fairseq.tasks.language_modeling import LanguageModelingTask
 from torch import Tensor
 
-from alibi_plugin.compat.patching import Function, Overlay, mend
-from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.compat.patching import Function, Overlay
+from alibi_plugin.errors import UserError
 
 
-@mend(LanguageModelingTask, "inference_step", expects='prefix_tokens = sample["net_input"]["src_tokens"]')
-def _count_only_new_tokens(
-    original: Function, self: Any, generator: Any, models: Any, sample: Any, *args: Any, **kwargs: Any
+def continue_prompts(
+    task: Any, stock_step: Function, generator: Any, models: Any, sample: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """fairseq counts the prompt towards --max-len-b, and has one limit for a whole batch.
 
     So prompts of equal length go together, each group with its own limit.
     """
     if not isinstance(generator, SequenceGenerator):
-        return original(self, generator, models, sample, *args, **kwargs)
+        return stock_step(generator, models, sample, *args, **kwargs)
     if "nsentences" in sample:  # only batches of a binarized split have it
         raise UserError("fairseq-generate is for translation; use fairseq-interactive or `alibi-lm generate`")
     if any(given is not None for given in (*args, *kwargs.values())):
-        return original(self, generator, models, sample, *args, **kwargs)
+        return stock_step(generator, models, sample, *args, **kwargs)
     tokens: Tensor = sample["net_input"]["src_tokens"]
-    lengths = tokens.ne(self.source_dictionary.pad()).sum(1)
-    _check_words(self, tokens, lengths, generator.vocab_size)
+    lengths = tokens.ne(task.source_dictionary.pad()).sum(1)
+    _check_words(task, tokens, lengths, generator.vocab_size)
     hypotheses: dict[int, Any] = {}
     for length in lengths.unique().tolist():
         rows = (lengths == length).nonzero().squeeze(1)
         group = {"net_input": {"src_tokens": tokens[rows, :length], "src_lengths": lengths[rows]}}
-        generated = original(self, _for_prompt(generator, length - 1), models, group)
+        generated = stock_step(_for_prompt(generator, length - 1), models, group)
         hypotheses.update(zip(rows.tolist(), generated, strict=True))
     return [hypotheses[row] for row in range(len(tokens))]
 
@@ -112,17 +110,3 @@ def _temper_words(ensemble: Any, tokens: Tensor, encoded: Any, states: Any, temp
     """fairseq scales the features, which for an adaptive softmax tempers the choice of band, not of word."""
     log_probs, attention = ensemble.forward_decoder(tokens, encoded, states, 1.0)
     return (log_probs.float() / temperature).log_softmax(-1), attention
-
-
-def _name_what_is_missing(option: str, original: Function, self: Any, args: Any) -> Any:
-    try:
-        return original(self, args)
-    except Exception as error:  # each tokenizer's library has its own
-        cause = first_line(error)
-        raise UserError(f"{option} could not start ({cause}); check its package, and its files in --help") from None
-
-
-for _kind in ("bpe", "tokenizer"):
-    mend(LanguageModelingTask, f"build_{_kind}", expects=f"encoders.build_{_kind}(")(
-        partial(_name_what_is_missing, f"--{_kind}")
-    )

@@ -2,24 +2,21 @@
 
 import sys
 from pathlib import Path
+from traceback import walk_tb
 from types import TracebackType
 
+from alibi_plugin.compat.patching import substitute
 from alibi_plugin.errors import UserError
 
 _other_errors = sys.excepthook
 
 
 def _report(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    if isinstance(error, UserError):
+    folders = (Path(frame.f_code.co_filename).parent.name for frame, _ in walk_tb(traceback))
+    if isinstance(error, UserError) and "fairseq_cli" in folders:
         print(f"error: {error}", file=sys.stderr)
     else:
         _other_errors(kind, error, traceback)
 
 
-def _in_fairseq_command() -> bool:
-    program = Path(sys.argv[0] if sys.argv else "")
-    return program.name.startswith("fairseq-") or program.parent.name == "fairseq_cli"
-
-
-if _in_fairseq_command():
-    sys.excepthook = _report
+substitute(sys, "excepthook", _report)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fairseq import options
-from fairseq.models import ARCH_MODEL_REGISTRY
+from fairseq.models import ARCH_MODEL_NAME_REGISTRY, ARCH_MODEL_REGISTRY
 
 from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
 from alibi_plugin.compat.overrides import checked_overrides, model_defaults
 from alibi_plugin.compat.patching import Function, mend
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, flag
 from alibi_plugin.network.config import ARCHITECTURE
 
 _TASK = "language_modeling"
@@ -39,6 +39,7 @@ def _check_command_line(
         raise UserError(f"--arch is missing; add one, such as --arch {ARCHITECTURE}")
     if given.keys() & {"fp16", "memory_efficient_fp16"} and given.keys() & {"bf16", "memory_efficient_bf16", "tpu"}:
         raise UserError("--fp16 can't go with --bf16 or --tpu; remove one")
+    _check_flags_of_stock_model([str(word) for word in words])
     parsed = original(parser, input_args, parse_known, suppress_defaults, modify_parser)
     args = parsed[0] if parse_known else parsed
     if args.task == _TASK:
@@ -46,6 +47,24 @@ def _check_command_line(
     elif args.task == "translation" and "task" not in given and _is_language_model(args):
         raise UserError(f"{command} translates by default; add --task {_TASK}")
     return parsed
+
+
+def our_architecture_for(stock: str) -> str | None:
+    """The one to use in place of a stock `transformer_lm`, if the name is that of one."""
+    if ARCH_MODEL_NAME_REGISTRY.get(stock) != TRANSFORMERS:
+        return None
+    return f"{ARCHITECTURE}_wiki103" if stock.endswith("wiki103") else ARCHITECTURE
+
+
+def _check_flags_of_stock_model(words: list[str]) -> None:
+    """argparse would only call our model's flags unrecognized."""
+    finder = ArgumentParser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--arch", "-a", nargs="?")
+    arch = finder.parse_known_args(words)[0].arch
+    if instead := our_architecture_for(arch):
+        ours = {flag(name) for name in model_defaults(ARCHITECTURE).keys() - model_defaults(arch).keys()}
+        if typed := next((name for word in words if (name := word.partition("=")[0]) in ours), None):
+            raise UserError(f"--arch {arch} is fairseq's own, and has no {typed}; use --arch {instead}")
 
 
 def _given(parser: ArgumentParser, words: list[str]) -> dict[str, str]:
@@ -76,6 +95,11 @@ def _is_language_model(args: Namespace) -> bool:
 
 
 def _check(command: str, parser: ArgumentParser, args: Namespace, given: dict[str, str]) -> None:
+    for name, value in vars(args).items():
+        if (name in given or name == "data") and isinstance(value, str) and ("${" in value or value == "???"):
+            raise UserError(
+                f"fairseq would take {value!r} for a variable of its config; expand it in the shell, or rename it"
+            )
     defaults = {name: parser.get_default(name) for name in given} | model_defaults(getattr(args, "arch", ""))
     settings = Namespace(**defaults | vars(args))
     changed = {name for name in given if getattr(settings, name) != defaults[name]}

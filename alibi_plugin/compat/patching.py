@@ -1,9 +1,9 @@
-"""The two ways to patch. Each checks the code that it was written for, and none applies until all have passed."""
+"""The ways to patch. Each checks the code that it was written for, and none applies until all have passed."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from types import ModuleType
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 Function = Callable[..., Any]
@@ -11,12 +11,14 @@ Function = Callable[..., Any]
 _pending: list[Callable[[], None]] = []
 
 
-def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
-    """Will replace `owner.name` with the decorated function, which gets the original as its first argument.
+def expect(owner: Any, name: str, text: str) -> None:
+    """`text` is the piece of the source of `owner.name` that some code of ours relies on."""
+    _check(getattr(owner, name, None), text, f"{owner.__name__}.{name}")
 
-    `expects` is the piece of the original's source that the mend exists for.
-    """
-    _check(getattr(owner, name, None), expects, f"{owner.__name__}.{name}")
+
+def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
+    """Will replace `owner.name` with the decorated function, which gets the original as its first argument."""
+    expect(owner, name, expects)
 
     def plan(replacement: Function) -> Function:
         _pending.append(lambda: _replace(owner, name, replacement))
@@ -25,9 +27,10 @@ def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
     return plan
 
 
-def substitute(module: ModuleType, name: str, value: Any, expects: str) -> None:
-    """Will give one of fairseq's modules another value for a name that it imported."""
-    _check(module, expects, module.__name__)
+def substitute(module: Any, name: str, value: Any, expects: str | None = None) -> None:
+    """Will give a module another value for one of its names."""
+    if expects is not None:
+        _check(module, expects, module.__name__)
     _pending.append(lambda: setattr(module, name, value))
 
 
@@ -36,8 +39,19 @@ def apply_patches() -> None:
         _pending.pop(0)()
 
 
+@contextmanager
+def replaced(names: dict[str, Any], **values: Any) -> Iterator[None]:
+    """Gives some of a module's `names` other values for a while, so that other jobs in the process are spared."""
+    originals = {name: names[name] for name in values}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(originals)
+
+
 class Overlay:
-    """A module with a few attributes replaced, for `substitute`. Other code keeps the real one."""
+    """An object with a few attributes replaced. Other code keeps the real one."""
 
     def __init__(self, real: Any, **replaced: Any) -> None:
         vars(self).update(replaced, _real=real)

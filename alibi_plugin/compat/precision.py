@@ -1,23 +1,17 @@
-"""Half precision: --bf16 without a TPU, --fp16 and --amp on a CPU, sums and steps of the right size, exact resuming."""
+"""Half precision: --bf16 without a TPU, --fp16 and --amp on a CPU, and steps of the right size."""
 
 from argparse import Namespace
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.dataclass import utils as config_utils
 from fairseq.models import BaseFairseqModel
 from fairseq.optim.amp_optimizer import AMPOptimizer
-from fairseq.optim.fp16_optimizer import _FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin
 from fairseq.tasks import FairseqTask
 from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.patching import Function, mend
-
-_SCALER_COUNTERS = ("_iter", "_last_overflow_iter", "_last_rescale_iter", "_overflows_since_rescale")
 
 
 @mend(config_utils, "override_module_args", expects="_override_attr(")
@@ -70,45 +64,3 @@ def _unscale_only_once(_: Function, self: Any) -> None:
     """The scaler knows optimizers by identity. fairseq unscales torch's and steps its wrapper, which unscales again."""
     self.scaler.step(self.optimizer)
     self.scaler.update()
-
-
-@mend(AdaptiveLoss, "forward", expects="net_output[0].new(")
-def _sum_in_float32(original: Function, self: Any, model: Any, sample: Any, reduce: bool = True) -> Any:
-    """A batch's summed loss is beyond float16's range, and bfloat16 would keep three digits of it."""
-    if not reduce or next(model.parameters()).element_size() > 2:
-        return original(self, model, sample, reduce)
-    features, target = model(**sample["net_input"])[0], sample["target"]
-    softmaxes = zip(*model.decoder.adaptive_softmax(features, target.flatten()), strict=True)
-    summed = partial(F.cross_entropy, ignore_index=self.padding_idx, reduction="sum")
-    loss = torch.stack([summed(logits.float(), chosen) for logits, chosen in softmaxes if chosen is not None]).sum()
-    counts = {"ntokens": int((target != self.padding_idx).sum()), "nsentences": len(target)}
-    size = counts["nsentences" if self.sentence_avg else "ntokens"]
-    return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}
-
-
-def _save_half_precision_state(original: Function, self: Any) -> dict[str, Any]:
-    """fairseq saves only the rounded weights and the loss scale, so a resumed run would drift."""
-    state = original(self)
-    counters = {name: getattr(self.scaler, name) for name in _SCALER_COUNTERS} if self.scaler else {}
-    return state | {"exact": {"scaler": counters, "weights": [each.detach() for each in _master_weights(self)]}}
-
-
-def _load_half_precision_state(original: Function, self: Any, state: dict[str, Any], *args: Any) -> None:
-    original(self, {key: value for key, value in state.items() if key != "exact"}, *args)
-    exact = state.get("exact", {"scaler": {}, "weights": []})
-    if self.scaler:
-        vars(self.scaler).update(exact["scaler"])
-    weights = _master_weights(self)
-    if [each.shape for each in weights] == [each.shape for each in exact["weights"]]:
-        for weight, saved in zip(weights, exact["weights"], strict=True):
-            weight.data.copy_(saved)
-
-
-def _master_weights(optimizer: Any) -> list[torch.Tensor]:
-    weights = getattr(optimizer, "fp32_params", [])
-    return list(weights.values() if isinstance(weights, dict) else weights)
-
-
-for _optimizer in (_FP16OptimizerMixin, _MemoryEfficientFP16OptimizerMixin):
-    mend(_optimizer, "state_dict", expects='state_dict["loss_scale"]')(_save_half_precision_state)
-    mend(_optimizer, "load_state_dict", expects='state_dict["loss_scale"]')(_load_half_precision_state)

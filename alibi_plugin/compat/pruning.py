@@ -61,11 +61,10 @@ def _prune_only_once(
     original: Function, self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
 ) -> Any:
     """The command that began a pruned run also resumes it."""
-    if (keep := _layers_to_keep(self.cfg.model)) and "://" not in filename:
-        if not Path(filename).is_file():
-            raise UserError("--decoder-layers-to-keep has no model to prune; add --finetune-from-model")
-        if not reset_optimizer and _count_layers(read_checkpoint(Path(filename), verify=False)["model"]) == len(keep):
-            _record_as_pruned(self.cfg.model, len(keep))
+    keep = _layers_to_keep(self.cfg.model)
+    resumes = keep and not reset_optimizer and Path(filename).is_file()
+    if resumes and _count_layers(read_checkpoint(Path(filename), verify=False)["model"]) == len(keep):
+        _record_as_pruned(self.cfg.model, len(keep))
     try:
         return original(self, filename, reset_optimizer, *args, **kwargs)
     except Exception as error:  # fairseq blames any failure on the architecture

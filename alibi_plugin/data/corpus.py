@@ -143,7 +143,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:
     """From every shard in turn. A split that shards only repeat, as they do valid, counts once."""
     codec, name = TextCodec(Vocabulary.from_folder(first_shard(folder))), f"the {split} split of {folder}"
-    parts = [_ids(shard, split, codec.vocabulary) for shard in _shards_with(folder, split, codec.vocabulary)]
+    parts = [read_ids(shard, split, codec.vocabulary) for shard in _shards_with(folder, split, codec.vocabulary)]
     ids = (
         parts[0][:first_tokens] if len(parts) == 1 else np.concatenate([x[:first_tokens] for x in parts])[:first_tokens]
     )
@@ -177,7 +177,7 @@ def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
     return found
 
 
-def _ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:
+def read_ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:
     from fairseq.data.data_utils import load_indexed_dataset
     from fairseq.data.indexed_dataset import MMapIndexedDataset
 

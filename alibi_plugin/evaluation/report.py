@@ -39,7 +39,7 @@ def _cells(result: Result) -> dict[str, str]:
     return {
         "checkpoint": result.checkpoint,
         "position": result.method,
-        "trained": str(result.train_length or ""),
+        "trained": result.trained_at * bool(result.train_length),
         "length": f"{result.length}{' (beyond the text)' * result.beyond_text}",
         "stride": str(result.stride or "stream"),
         "tokens": number(result.tokens or None, 0),
@@ -69,7 +69,7 @@ def grouped(results: Iterable[Row], label: Callable[[Row], Key]) -> dict[Key, li
 
 def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
     """Labelled by method, and by file too where that doesn't tell them apart."""
-    series = grouped(results, lambda row: row.method + f", trained at {row.train_length}" * bool(row.train_length))
+    series = grouped(results, lambda row: row.method + f", trained at {row.trained_at}" * bool(row.train_length))
     if len(series) == len({result.checkpoint for result in results}):
         return series
     numbers = {name: index for index, name in enumerate(dict.fromkeys(each.checkpoint for each in results), 1)}

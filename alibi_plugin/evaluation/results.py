@@ -49,6 +49,11 @@ class Result:
     settings_sha256: str | None = None  # of how it was trained, apart from the seed
     updates: int | None = None  # that it was trained for
     label: str = ""  # the user's, from `compare --sweep`
+    earlier_lengths: list[int] = field(default_factory=list)  # that it was trained at before `train_length`
+
+    @property
+    def trained_at(self) -> str:
+        return " then ".join(map(str, [*self.earlier_lengths, self.train_length]))
 
     @property
     def method(self) -> str:

@@ -27,7 +27,7 @@ Curve = dict[int, Value | None]  # by length; None where the model can't take it
 
 # What may tell two models with one method apart, in the order in which a label gets it.
 _TRAITS: list[Callable[[Result], str]] = [
-    lambda row: f"trained at {row.train_length}" * bool(row.train_length and not row.label),
+    lambda row: f"trained at {row.trained_at}" * bool(row.train_length and not row.label),
     lambda row: f"same targets from {first}" if (first := getattr(row, "first_length", None)) else row.mode,
     lambda row: row.dtype,
     lambda row: row.data,
@@ -59,7 +59,7 @@ def curves(rows: Sequence[Result], value: Callable[[Result], float | None]) -> d
 
 
 def _kind(row: Result) -> Hashable:
-    return row.label, row.method, row.train_length, row.dtype, row.data
+    return row.label, row.method, row.trained_at, row.dtype, row.data
 
 
 def _by_text(rows: list[Result]) -> list[list[Result]]:

@@ -7,9 +7,7 @@ import hashlib
 import json
 import logging
 import os
-import re
 import shlex
-import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -175,17 +173,14 @@ class Comparison:
         path = run.folder / "cost.json"
         if not path.exists():
             logger.info("measuring the speed and memory of %s", run.folder.name)
-            words = run.words(self.budget, run.folder / "cost")
-            # Stopped by a limit on updates, which must lie beyond the warm-up.
-            words += ["--no-save", "--warmup-updates", "0", "--max-update", str(_COST_UPDATES)]
-            training = Command(words, run.folder / "cost" / "train.log", _COST_UPDATES)
+            timing = run.folder / "cost" / "timing.json"
+            words = ["alibi-lm", "doctor", "--json", str(timing), "--time", str(_COST_UPDATES), "--train"]
+            training = Command([*words, *run.words(self.budget, timing.parent)[1:]], timing.with_name("train.log"))
             scoring = self._scoring(run, [], "--first-tokens", str(_COST_TOKENS))
-            training.log.unlink(missing_ok=True)
             run_commands([training, scoring.command], "measuring")
-            (scored,) = read_results(scoring.results)
-            speeds = _logged(training, "wps")
-            speed = statistics.median(speeds[1:] or speeds or [0.0])
-            write_json(path, vars(Cost(speed, scored.tokens_per_second or 0.0, _peak_bytes(training))))
+            (trained,), (scored,) = json.loads(timing.read_bytes())["results"], read_results(scoring.results)
+            cost = Cost(trained["tokens_per_second"], scored.tokens_per_second or 0.0, trained["peak_bytes"])
+            write_json(path, vars(cost))
         return Cost(**json.loads(path.read_bytes()))
 
 
@@ -197,14 +192,3 @@ def _same_settings(path: Path, settings: dict[str, Any], data: list[Path]) -> bo
     sizes = [[each.name, each.stat().st_size] for each in data if each.suffix == ".bin"]
     untouched = all(each.stat().st_mtime <= path.with_name("checkpoint_last.pt").stat().st_mtime for each in data)
     return saved["flags"] == settings["flags"] and saved["data"] == sizes and untouched
-
-
-def _logged(training: Command, name: str) -> list[float]:
-    return [float(value) for value in re.findall(rf'"{name}": "([\d.e+]+)"', training.log.read_text(errors="replace"))]
-
-
-def _peak_bytes(training: Command) -> float:
-    """On a GPU, what fairseq logs of that device. Otherwise the whole process."""
-    total = re.search(r"total memory = ([\d.]+) GB", training.log.read_text(errors="replace"))
-    free = _logged(training, "gb_free")
-    return (float(total[1]) - min(free)) * 2**30 if total and free else training.peak_bytes

@@ -1,29 +1,28 @@
 """Runs commands side by side, each with a log file, and stops them all if one fails."""
 
+import json
 import os
-import re
 import shlex
 import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import METRICS
 from alibi_plugin.output.progress import Advance, progress
 
 # Started as modules, so that they work whether or not the environment is activated.
 _MODULES = {"fairseq-train": "fairseq_cli.train", "alibi-lm": "alibi_plugin"}
-_UPDATES_SO_FAR = re.compile(r'"num_updates": "(\d+)"')
 
 
 @dataclass
 class Command:
     words: list[str]
     log: Path
-    updates: int = 1  # if it trains: what its log will count up to
-    peak_bytes: int = field(default=0, init=False)  # of host memory, once it has run
+    updates: int = 1  # if it trains, into the folder of its log
 
     def __str__(self) -> str:
         return shlex.join(self.words)
@@ -57,13 +56,15 @@ def _run(command: Command, lifeline: int, environment: dict[str, str], advance: 
         for line in process.stdout or ():
             log.write(line)
             last_line = line.decode(errors="replace").strip() or last_line
-            if found := _UPDATES_SO_FAR.search(last_line):
-                advance(int(found[1]) - done)
-                done = int(found[1])
-        _, status, usage = os.wait4(process.pid, 0)  # unlike `wait`, this tells the peak memory
-        process.returncode = os.waitstatus_to_exitcode(status)
-    command.peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            if program == "fairseq-train" and (now := _updates_so_far(command.log.with_name(METRICS))) > done:
+                advance(now - done)
+                done = now
     advance(command.updates - done)
     if process.returncode:
         cause = "it was killed" if process.returncode < 0 else last_line.split("error: ", 1)[-1][:400]
         raise UserError(f"{program} failed: {cause} (its log is {command.log})")
+
+
+def _updates_so_far(metrics: Path) -> int:
+    whole_rows = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
+    return int(json.loads(whole_rows[-1])["updates"]) if whole_rows else 0

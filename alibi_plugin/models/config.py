@@ -36,7 +36,7 @@ def _flag(name: str, help: str) -> Any:
 @dataclass
 class AlibiConfig(TransformerLanguageModelConfig):
     position: str = _flag("position", f"position method: {', '.join(POSITIONS)}")
-    attention_window: Optional[int] = _flag("attention_window", "each token sees itself and this many − 1 before it")
+    attention_window: Optional[int] = _flag("attention_window", "each token sees this many, itself included (0: all)")
     attention_backend: str = _flag("attention_backend", f"how attention is computed: {', '.join(BACKENDS)}")
     alibi_slopes: Optional[str] = _flag("alibi_slopes", "comma-separated slopes, one a head, instead of the paper's")
     alibi_trainable_slopes: bool = _flag("alibi_trainable_slopes", "learn the slopes")

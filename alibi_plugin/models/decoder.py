@@ -33,6 +33,14 @@ _BELONGS_TO = {
     r"\.scalable_softmax\.": {"scalable_softmax"},
     r"^pointer\.": {"pointer"},
     r"^pointer\.train_length$": {"tokens_per_sample"},
+    r"^layer_norm\.": {"post_norm", "no_decoder_final_norm"},
+}
+# Parts that a new run may leave out.
+_OPTIONAL = {
+    r"\.[qk]_gain$": "qk_norm",
+    r"\.key_shift\.": "key_shift",
+    r"\.fc_gated\.": "gated_ffn",
+    r"^layernorm_embedding\.": "layernorm_embedding",
 }
 
 
@@ -129,6 +137,9 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
     def keeping_own_weights(self, changed: Collection[str]) -> Iterator[None]:
         """For loading a checkpoint whose `changed` settings differ. What belongs to those is not taken from it."""
         self._own_weights = [pattern for pattern, settings in _BELONGS_TO.items() if settings & set(changed)]
+        self._own_weights += [
+            each for each, part in _OPTIONAL.items() if part in changed and not vars(self.config)[part]
+        ]
         try:
             yield
         finally:

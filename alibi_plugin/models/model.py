@@ -1,6 +1,7 @@
 """The model that fairseq builds, trains and saves."""
 
-from argparse import ArgumentParser
+from argparse import SUPPRESS, ArgumentError, ArgumentParser
+from contextlib import suppress
 from typing import Any
 
 from fairseq.data import Dictionary
@@ -10,9 +11,10 @@ from fairseq.models import FairseqLanguageModel
 from fairseq.modules.quant_noise import quant_noise
 from torch import Tensor, nn
 
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, flag
 from alibi_plugin.models.config import AlibiConfig, network_config
 from alibi_plugin.models.decoder import AlibiDecoder
+from alibi_plugin.network import NetworkConfig
 from alibi_plugin.network.packing import check_marked
 from alibi_plugin.text.tokenizers import recorded_tokenizer
 
@@ -26,6 +28,13 @@ class AlibiLanguageModel(FairseqLanguageModel):
     def add_args(cls, parser: ArgumentParser) -> None:
         # Always the base config: where a default is True, fairseq would make its flag switch it *off*.
         gen_parser_from_dataclass(parser, AlibiConfig(), delete_default=True)
+        for name in (name for name, default in vars(NetworkConfig(0)).items() if default is False):
+            if name not in ("add_bos_token", "checkpoint_activations", "offload_activations"):
+                off = flag(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
+                with suppress(ArgumentError):  # fairseq may ask twice
+                    parser.add_argument(
+                        off, dest=name, action="store_false", default=SUPPRESS, help=f"undo {flag(name)}"
+                    )
 
     @classmethod
     def build_model(cls, cfg: Any, task: Any) -> "AlibiLanguageModel":

@@ -30,6 +30,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 NORMS: dict[str, Callable[..., nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
 NORM_EPSILON = 1e-5
 
+# The settings that do not decide what given weights compute. The first three do not even change the training.
+WITHOUT_EFFECT = {"attention_backend", "checkpoint_activations", "offload_activations"}
+HOW_TO_TRAIN = WITHOUT_EFFECT | {"tokens_per_sample", "max_target_positions", "decoder_layerdrop", "quant_noise_pq"}
+HOW_TO_TRAIN |= {"dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"}
+
 
 @dataclass(frozen=True)
 class NetworkConfig:
@@ -106,6 +111,7 @@ class NetworkConfig:
         values = {name: value for name, value in values.items() if name not in cls.NOT_FLAGS}
         values["activation_fn"] = str(values.get("activation_fn", cls.activation_fn))  # fairseq's is an enum
         values["activation_dropout"] = flags.get("activation_dropout") or flags.get("relu_dropout") or 0.0
+        values["attention_window"] = flags.get("attention_window") or None
         fillers = tuple(index for index, symbol in enumerate(symbols) if re.fullmatch(r"madeupword\d{4}", symbol))
         return cls(vocabulary=len(symbols), fillers=fillers, **values | changes)
 

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from alibi_plugin.errors import UserError, first_line
 
 LOCK = ".lock"
+ASIDE = ".alibi.tmp"  # ends no user's name, and is the same after a kill
 
 
 @contextmanager
@@ -23,22 +24,34 @@ def written_aside(path: Path) -> Iterator[Path]:
 
     If `path` is a link, the link is replaced and its target left alone.
     """
-    aside = path.with_name(path.name + ".alibi.tmp")  # no user's name, and the same after a kill
+    aside = aside_of(path)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if aside.is_file():  # what a killed run left may be a link to a file that is whole
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if aside.is_file():  # what a killed run left may be a link to a file that is whole
+                aside.unlink()
+            yield aside
+            sync(aside)
+            aside.replace(path)
+    finally:
+        if aside.is_file() or aside.is_symlink():
             aside.unlink()
-        yield aside
-        sync(aside)
-        aside.replace(path)
+
+
+def aside_of(path: Path) -> Path:
+    return path.with_name(path.name + ASIDE)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Names the file in any failure to write it."""
+    try:
+        yield
     except (OSError, RuntimeError) as error:  # torch reports a failed write as RuntimeError
         cause = first_line(error.__context__ if isinstance(error.__context__, OSError) else error)
         raise UserError(
             f"could not write {path} ({cause}); earlier files are whole, so make room and run again"
         ) from None
-    finally:
-        if aside.is_file() or aside.is_symlink():
-            aside.unlink()
 
 
 @contextmanager

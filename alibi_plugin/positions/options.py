@@ -31,6 +31,13 @@ def parse_options(kind: Any, text: str | None) -> Any:
     return None if kind is None else kind(**given)
 
 
+def with_options(text: str | None, more: dict[str, Any]) -> str | None:
+    """Adds options that the text does not set."""
+    given = {pair.partition("=")[0].strip().replace("-", "_") for pair in (text or "").split(",")}
+    added = [f"{key}={value}" for key, value in more.items() if key not in given]
+    return ",".join(filter(None, [text, *added])) or None
+
+
 def _read(key: str, text: str, kind: type) -> Any:
     if kind not in _READERS:
         raise UserError(f"the position option {key} needs a default that is a bool, int, float or str")

@@ -65,6 +65,8 @@ class Vocabulary:
 
     def check_same_as(self, other: "Vocabulary") -> None:
         """The same words in another order would score without complaint, and mean nothing."""
+        if self.files == other.files:
+            return
         ours, theirs = self.symbols, other.symbols
         if ours == theirs:
             if None not in (made := (self._tokenizer(), other._tokenizer())) and made[0] != made[1]:

@@ -1,0 +1,41 @@
+"""Averaged weights: the mean of several checkpoints, or the moving average that a run kept."""
+
+from dataclasses import replace
+
+import torch
+
+from alibi_plugin.checkpoints.checkpoint import Checkpoint
+from alibi_plugin.errors import UserError, flag
+from alibi_plugin.network.config import HOW_TO_TRAIN
+
+
+def moving_average(checkpoint: Checkpoint) -> Checkpoint:
+    extra = checkpoint.state.get("extra_state") or {}
+    if "ema" not in extra:
+        raise UserError(f"{checkpoint.path} has no EMA weights, as it was not trained with --store-ema; drop --ema")
+    return replace(checkpoint, state=checkpoint.state | {"model": extra.get("ema_fp32_params") or extra["ema"]})
+
+
+def mean_of(checkpoints: list[Checkpoint]) -> Checkpoint:
+    """All else is that of the one with the most updates."""
+    newest = max(checkpoints, key=lambda each: each.updates or 0)
+    for other in checkpoints:
+        _check_same_model(newest, other)
+    weights = dict(newest.state["model"])
+    for name in (name for name, weight in weights.items() if weight.is_floating_point() and len(checkpoints) > 1):
+        weights[name] = torch.stack([each.state["model"][name].double() for each in checkpoints]).mean(0).float()
+    return replace(newest, state=newest.state | {"model": weights})
+
+
+def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
+    first.vocabulary.check_same_as(other.vocabulary)
+    ours, theirs = first.config.spelt_out(), other.config.spelt_out()
+    differences = [
+        f"{flag(name)} {ours[name]} and {theirs[name]}"
+        for name in ours
+        if ours[name] != theirs[name] and name not in HOW_TO_TRAIN
+    ]
+    shapes = [{name: weight.shape for name, weight in each.state["model"].items()} for each in (first, other)]
+    if differences or shapes[0] != shapes[1]:
+        cause = ", ".join(differences) or "their weights have other shapes"
+        raise UserError(f"{first.path} and {other.path} are different models ({cause}); average checkpoints of one run")

@@ -1,0 +1,279 @@
+"""The one function that decides how a run starts. It reads the save folder and the flags, and writes nothing."""
+
+import logging
+import os
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from alibi_plugin.checkpoints import reading
+from alibi_plugin.checkpoints.reading import State, read_checkpoint, run_record, updates_of
+from alibi_plugin.checkpoints.record import RESETS, Origin, RunRecord
+from alibi_plugin.errors import UserError, flag
+from alibi_plugin.network import NetworkConfig
+from alibi_plugin.network.config import HOW_TO_TRAIN
+from alibi_plugin.text.vocabulary import Vocabulary
+from alibi_plugin.training import same_run
+from alibi_plugin.training.epochs import Layout
+from alibi_plugin.training.same_run import Changes, listed, new_run_from
+from alibi_plugin.training.saving import SaveFolder, each_rank_saves
+from alibi_plugin.training.text import Text, shared_vocabulary
+from alibi_plugin.training.validation import measure_of
+
+logger = logging.getLogger(__name__)
+
+
+class Kind(Enum):
+    FRESH = "starts afresh"
+    FINETUNE = "starts from the weights of"
+    FROM_FILE = "starts from"
+    RESUME = "resumes from"
+    STEP_BACK = "steps back to"
+
+
+@dataclass
+class Start:
+    kind: Kind
+    folder: SaveFolder
+    text: Text
+    network: NetworkConfig | None  # if ours can describe the model
+    path: Path | None = None  # the checkpoint to load
+    resets: set[str] = field(default_factory=set)  # of RESETS: what is not taken from it
+    updates: int = 0
+    record: RunRecord = field(default_factory=RunRecord)
+    changes: Changes = field(default_factory=dict)  # between that checkpoint's settings and the command's
+    layout: Layout | None = None  # of its epoch
+    keeps_schedule: bool = False  # whether the schedule's own state, such as its best loss, still holds
+    has_average: bool = False  # whether the run goes on with the checkpoint's EMA
+    best: float | None = None  # the loss that a new checkpoint_best.pt must beat
+    later_work: list[Path] = field(default_factory=list)  # files that the first save gives names of their own
+    other_best: list[Path] = field(default_factory=list)  # the same, for the first save after a validation
+    finished: str | None = None  # the flag that leaves nothing to train
+
+    def __str__(self) -> str:
+        return self.kind.value if self.path is None else f"{self.kind.value} {self.path}, at update {self.updates:,}"
+
+
+_Choice = tuple[Kind, Path | None, set[str]]  # with the checkpoint to load, and the resets
+
+
+def agreed_start(cfg: Any) -> Start:
+    """Rank 0 chooses for all, unless each has checkpoints of its own."""
+    if not dist.is_initialized() or each_rank_saves(cfg):
+        return choose_start(cfg)
+    chosen: list[Any] = [choose_start(cfg) if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(chosen)
+    return chosen[0]
+
+
+def choose_start(cfg: Any) -> Start:
+    """docs/runs.md has this as a table."""
+    vocabulary, folder = shared_vocabulary(cfg.task.data), SaveFolder.of(cfg)
+    restore = folder.file_to_restore(cfg.checkpoint.restore_file)
+    last = _read_last(folder, can_do_without=restore is not None)
+    if last:
+        _check_words(last, folder.last, vocabulary)
+        text = Text(cfg, len(vocabulary.symbols), run_record(last).hashes)
+        _check_same_run(last, folder.last, cfg, vocabulary, text)
+        kind, path, resets = _with_last(run_record(last), restore, folder, cfg.checkpoint, text)
+    else:
+        kind, path, resets = _without_last(restore, folder, cfg)
+    state = last
+    if path is not None and path != folder.last:
+        _check_words(state := read_checkpoint(path, verify=False), path, vocabulary)
+    if not last:
+        text = Text(cfg, len(vocabulary.symbols), run_record(state).hashes if state else {})
+
+    start = Start(kind, folder, text, same_run.network_of(cfg, vocabulary.symbols), path, resets)
+    if path is not None:
+        _take_over(start, state, path, cfg, vocabulary, is_own=kind == Kind.STEP_BACK and not last)
+    _note_origins(start, run_record(last or state) if kind in (Kind.RESUME, Kind.STEP_BACK) else RunRecord())
+    _complete_record(start, cfg)
+    _choose_best(start, cfg)
+    if kind == Kind.STEP_BACK:
+        start.later_work = folder.later_than(start.updates)
+    return start
+
+
+def _with_last(record: RunRecord, restore: Path | None, folder: SaveFolder, flags: Any, text: Text) -> _Choice:
+    resets = {name for name in RESETS if flags[name]}
+    if (typed := flags.finetune_from_model) and not _is_origin(Path(typed), record.finetuned_from, text):
+        before = (record.finetuned_from or {}).get("name")
+        raise UserError(
+            f"{folder.last} is another run (--finetune-from-model {before} → {typed}); drop that flag to resume it, "
+            f"choose a new --save-dir, or {new_run_from(folder.last)}"
+        )
+    if restore and not _is_origin(restore, record.restored_from, text):
+        return Kind.STEP_BACK, _existing(restore, "--restore-file"), resets
+    resets -= set(record.resets)  # the same command again does not reset again
+    return Kind.STEP_BACK if "reset_optimizer" in resets else Kind.RESUME, folder.last, resets
+
+
+def _without_last(restore: Path | None, folder: SaveFolder, cfg: Any) -> _Choice:
+    flags = cfg.checkpoint
+    resets = {name for name in RESETS if flags[name]}
+    if folder.checkpoints() and not flags.no_save:
+        return Kind.STEP_BACK, _one_of_the_checkpoints(restore, folder, flags), resets
+    if flags.finetune_from_model:
+        if resets or restore or flags.continue_once:
+            other = flag(min(resets, default="restore_file" if restore else "continue_once"))
+            raise UserError(f"--finetune-from-model starts a new run, and can't go with {other}; remove one")
+        return Kind.FINETUNE, _existing(Path(flags.finetune_from_model), "--finetune-from-model"), set(RESETS)
+    if flags.restore_file != "checkpoint_last.pt":
+        return Kind.FROM_FILE, _existing(restore or folder.last, "--restore-file"), resets
+    if flags.continue_once:
+        return Kind.FROM_FILE, _existing(Path(flags.continue_once), "--continue-once"), resets
+    if getattr(cfg.model, "decoder_layers_to_keep", None):
+        raise UserError("--decoder-layers-to-keep has no model to prune; add --finetune-from-model")
+    return Kind.FRESH, None, resets
+
+
+def why_finished(cfg: Any, updates: int, next_epoch: int, seconds: float, patience: dict[str, Any]) -> str | None:
+    """The flag whose limit the run has reached."""
+    limits = cfg.optimization
+    reached = {
+        "--max-update": 0 < limits.max_update <= updates,
+        "--max-epoch": 0 < limits.max_epoch < next_epoch,
+        "--stop-time-hours": 0 < limits.stop_time_hours < seconds / 3600,
+        "--patience": 0 < cfg.checkpoint.patience <= patience.get("num_runs", 0),
+    }
+    return next((name for name, is_reached in reached.items() if is_reached), None)
+
+
+def _read_last(folder: SaveFolder, can_do_without: bool) -> State:
+    """Empty if there is none."""
+    try:
+        return read_checkpoint(folder.last, verify=False) if folder.last.exists() else {}
+    except UserError:  # a step back is the remedy for a damaged one
+        if can_do_without:
+            return {}
+        raise
+
+
+def _existing(path: Path, option: str) -> Path:
+    if not path.is_file():
+        raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
+    return path
+
+
+def _one_of_the_checkpoints(restore: Path | None, folder: SaveFolder, flags: Any) -> Path:
+    if restore and (folder.holds(restore) or folder.last.exists()):
+        return _existing(restore, "--restore-file")
+    if flags.finetune_from_model and folder.holds(Path(flags.finetune_from_model)):
+        raise UserError(
+            f"this run would replace {flags.finetune_from_model}, which it starts from; choose a new --save-dir"
+        )
+    newest = max(folder.checkpoints(), key=lambda path: path.stat().st_mtime)
+    raise UserError(
+        f"{folder.path} has checkpoints that this run would replace, and no {folder.last.name} to resume from; "
+        f"choose a new --save-dir, or go on from one with --restore-file {newest}"
+    )
+
+
+def _check_words(state: State, path: Path, vocabulary: Vocabulary) -> None:
+    reading.check_not_from_fork(state, path)
+    reading.check_vocabulary(state, path, vocabulary)
+
+
+def _check_same_run(state: State, path: Path, cfg: Any, vocabulary: Vocabulary, text: Text | None) -> None:
+    changes = same_run.model_changes(state, path, cfg, vocabulary.symbols)
+    other_model = listed({name: values for name, values in changes.items() if name not in HOW_TO_TRAIN})
+    if differences := [each for each in (other_model, text and same_run.text_change(state, text)) if each]:
+        raise UserError(f"{path} is another run ({', '.join(differences)}); undo that, or {new_run_from(path)}")
+
+
+def _is_origin(path: Path, origin: Origin | None, text: Text) -> bool:
+    """By name or by content, since the file may have been moved, replaced or deleted since."""
+    if not origin:
+        return False
+    has_name = Path(origin["name"]) == path or origin.get("path") == os.path.realpath(path)
+    if not (path.is_file() and "sha256" in origin):
+        return has_name
+    has_content = text.file_sha256(path) == origin["sha256"]
+    if has_name and not has_content:
+        logger.warning("%s has changed since this run started from it, and is not read again", path)
+    return has_name or has_content
+
+
+def _take_over(start: Start, state: State, path: Path, cfg: Any, vocabulary: Vocabulary, is_own: bool) -> None:
+    """Decides what the run keeps of the checkpoint that it loads. If that `is_own`, it stands for the last one."""
+    saved, extra = run_record(state), state.get("extra_state") or {}
+    keeps_count = "reset_optimizer" not in start.resets
+    if keeps_count or is_own:
+        _check_same_run(state, path, cfg, vocabulary, start.text if is_own else None)
+    if keeps_count and state.get("last_optimizer_state"):
+        same_run.check_same_optimizer(state, path, cfg)
+    elif keeps_count:
+        keeps_count = start.kind == Kind.RESUME or saved.train_text is not None
+        lost = "its moments start" if keeps_count else "its moments, the updates and their schedule start"
+        logger.warning("%s has no optimizer state, so %s again from 0", path, lost)
+    if same_run.text_change(state, start.text):
+        start.resets.add("reset_dataloader")
+
+    start.changes = same_run.model_changes(state, path, cfg, vocabulary.symbols)
+    start.layout = Layout.of(state, cuts=saved.train_text is not None)
+    start.record = RunRecord(lengths=saved.lengths)
+    if not keeps_count:
+        start.resets |= {"reset_optimizer", "reset_lr_scheduler", "reset_meters"}
+        return
+    start.changes |= same_run.training_changes(state, cfg)
+    start.updates, start.has_average = updates_of(state), "ema" in extra
+    is_comparable = _saved_measure(state, start.text) == measure_of({"cfg": cfg}, start.text)
+    start.keeps_schedule = is_comparable and not (
+        "reset_lr_scheduler" in start.resets or "lr_scheduler" in start.changes
+    )
+    if start.kind == Kind.FROM_FILE:  # a new run, with its own best checkpoint and metrics
+        start.record.tokens = saved.tokens
+    else:
+        start.record = replace(saved, patience=saved.patience if is_comparable else {})
+    if start.kind == Kind.RESUME and is_comparable:
+        start.best = extra.get("best")
+    epoch = 1 if "reset_dataloader" in start.resets else extra.get("train_iterator", {}).get("epoch", 1)
+    seconds = float(extra.get("previous_training_time", 0))
+    start.finished = why_finished(cfg, start.updates, epoch, seconds, start.record.patience)
+    if start.finished:
+        read_checkpoint(path)  # a run that trains has its checksums verified as fairseq loads it
+
+
+def _note_origins(start: Start, so_far: RunRecord) -> None:
+    """Whatever a run steps back to, it is still the run that this folder's record describes."""
+    record, path = start.record, start.path
+    record.finetuned_from, record.restored_from = so_far.finetuned_from, so_far.restored_from
+    if path is not None and path != start.folder.last:
+        origin = {"name": str(path), "path": os.path.realpath(path), "sha256": start.text.file_sha256(path)}
+        setattr(record, "finetuned_from" if start.kind == Kind.FINETUNE else "restored_from", origin)
+
+
+def _complete_record(start: Start, cfg: Any) -> None:
+    record, text = start.record, start.text
+    if record.lengths[-1:] != [cfg.task.tokens_per_sample]:
+        record.lengths = [*record.lengths, cfg.task.tokens_per_sample]
+    record.position_options = (start.network and start.network.spelt_out()["position_options"]) or {}
+    record.train_text, record.valid_text = text.train_sha256, record.valid_text | text.valid_sha256
+    record.resets = [name for name in RESETS if cfg.checkpoint[name]]
+    record.hashes, record.measure = text.hashes, measure_of({"cfg": cfg}, text)
+
+
+def _saved_measure(state: State, text: Text) -> list[Any] | None:
+    return run_record(state).measure or measure_of(state, text, is_released=True)
+
+
+def _choose_best(start: Start, cfg: Any) -> None:
+    """checkpoint_best.pt gives way only to a better loss on the same text at the same length."""
+    if not start.folder.best.exists():
+        return
+    try:
+        state = read_checkpoint(start.folder.best, verify=False)
+        loss = (
+            state["extra_state"].get("val_loss") if _saved_measure(state, start.text) == start.record.measure else None
+        )
+    except UserError:
+        loss = None
+    if loss is None:
+        start.other_best = start.folder.best_checkpoints()
+    else:
+        better = max if cfg.checkpoint.maximize_best_checkpoint_metric else min
+        start.best = loss if start.best is None else better(loss, start.best)
