@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fairseq import checkpoint_utils
 from fairseq.logging.meters import AverageMeter
 from helpers import (
     ROOT,
@@ -207,3 +208,18 @@ def test_files_of_format_1_still_open_and_give_their_results(tmp_path):
         FORMAT_1 / "corpus", tmp_path, "--decoder-embed-dim 16 --decoder-ffn-embed-dim 16 --max-update 41"
     )
     assert [each["num_updates"] for each in torch.load(resumed)["optimizer_history"]] == [40, 41]
+
+
+def test_a_checkpoint_holds_no_local_path_and_fairseq_still_finds_its_dictionary(
+    corpus, trained, tmp_path, monkeypatch
+):
+    home = tmp_path / "secret_name"
+    monkeypatch.setenv("HOME", str(home))
+    data, base = shutil.copytree(corpus, home / "data"), shutil.copyfile(trained(), home / "base.pt")
+    flags = "--optimizer sgd --log-file", home / "log", "--finetune-from-model", base  # sgd saves every flag once more
+    last = fairseq_train(data, home / "run", *flags)
+    alibi_lm("convert --path", last, "--out", home / "small.pt")
+    for path in (last, home / "small.pt"):
+        assert b"secret_name" not in path.read_bytes() and bytes(tmp_path.parent) not in path.read_bytes()
+    _, _, task = checkpoint_utils.load_model_ensemble_and_task([str(last)])
+    assert len(task.source_dictionary) == 80

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
@@ -23,6 +23,7 @@ from alibi_plugin.network.stock_weights import network_weights, predates_final_n
 from alibi_plugin.network.variant import Variant
 from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import sha256, written_aside
+from alibi_plugin.output.names import without_local_paths
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
@@ -127,7 +128,7 @@ class Checkpoint:
         options, place = self.config.spelt_out()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
         converted = {
             "args": None,
-            "cfg": dict(self.state["cfg"]) | {"model": recorded_flags(self.config)},
+            "cfg": without_local_paths(_plain(self.state["cfg"])) | {"model": recorded_flags(self.config)},
             "model": self.build().state_dict(),
             "optimizer_history": self.state.get("optimizer_history", [])[-1:],
             "task_state": reading.make_record(self.vocabulary, RunRecord(options or {}, self.lengths)),
@@ -149,6 +150,13 @@ class Checkpoint:
                 raise
             cause = first_line(RuntimeError(str(error).partition("\n")[2] or error))[:200]
             raise UserError(f"{self.path} does not fit --position {self.config.position} ({cause})") from None
+
+
+def _plain(cfg: Any) -> Any:
+    """Some versions of fairseq saved OmegaConf's own containers."""
+    if isinstance(cfg, Mapping):
+        return {key: _plain(value) for key, value in cfg.items()}
+    return list(cfg) if isinstance(cfg, MutableSequence) else cfg
 
 
 def recorded_flags(config: NetworkConfig) -> dict[str, Any]:

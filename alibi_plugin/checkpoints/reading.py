@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from alibi_plugin.checkpoints.record import RESETS, RunRecord
+from alibi_plugin.checkpoints.record import RESETS, RunRecord, named_origin
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions import POSITIONS
 from alibi_plugin.positions.options import parse_options, with_options
@@ -52,7 +52,7 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
         raise UserError(f"the checkpoint {path} is not a file; {hint}")
     try:
         state = _load(path, verify, mmap)
-    except (MemoryError, PermissionError):
+    except (ImportError, MemoryError, PermissionError):
         raise
     except Exception as error:  # a damaged file can raise nearly any type
         if "allocate memory" in str(error):
@@ -114,11 +114,11 @@ def run_record(state: State) -> RunRecord:
     if saved := _record(state).get("run"):
         return RunRecord(**{each.name: saved[each.name] for each in fields(RunRecord) if each.name in saved})
     flags, length = settings(state, "checkpoint"), settings(state, "task").get("tokens_per_sample")
-    restored = flags.get("continue_once") or flags.get("restore_file")
+    finetuned, restored = flags.get("finetune_from_model"), flags.get("continue_once") or flags.get("restore_file")
     return RunRecord(
         lengths=[length] if length else [],
-        finetuned_from=flags.get("finetune_from_model") and {"name": flags["finetune_from_model"]},
-        restored_from={"name": restored} if restored not in (None, "checkpoint_last.pt") else None,
+        finetuned_from=named_origin(Path(finetuned)) if finetuned else None,
+        restored_from=named_origin(Path(restored)) if restored and restored != "checkpoint_last.pt" else None,
         resets=[name for name in RESETS if flags.get(name)],
         tokens=updates_of(state) * tokens_a_step(state) * settings(state, "optimization").get("update_freq", [1])[0],
     )

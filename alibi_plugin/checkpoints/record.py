@@ -1,11 +1,18 @@
 """The run record: what a checkpoint says of the run that wrote it, beyond fairseq's own state."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from alibi_plugin.output.names import path_sha256, short_name
 
 RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
 
-Origin = dict[str, str]  # a checkpoint's "name" as typed, its real "path" and its "sha256"
+Origin = dict[str, str]  # a checkpoint's short "name", hashes of its "typed" and its "real" path, and its "sha256"
+
+
+def named_origin(path: Path) -> Origin:
+    return {"name": short_name(path), "typed": path_sha256(path)}
 
 
 @dataclass

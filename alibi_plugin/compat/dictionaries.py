@@ -9,7 +9,7 @@ from omegaconf import ValidationError
 from alibi_plugin.checkpoints.reading import check_vocabulary, read_checkpoint, settings
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError
-from alibi_plugin.text.vocabulary import Vocabulary
+from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 
 def vocabulary_of(task: Any) -> Vocabulary | None:
@@ -42,6 +42,8 @@ def _load_what_fits(
     filenames = ensemble_members(filenames)
     files = checkpoint_files(filenames, suffix)
     _compare_with_task(files, task)
+    if task is None and files and "data" not in (arg_overrides or {}):
+        arg_overrides = (arg_overrides or {}) | _folder_of_dictionary(files[0])
     try:
         loaded = original(filenames, arg_overrides, task, strict, suffix, *args, **kwargs)
     except OSError as error:
@@ -56,6 +58,13 @@ def _load_what_fits(
     if task is None:  # as with from_pretrained, where the checkpoint names the task
         _compare_with_task(files, loaded[2])
     return loaded
+
+
+def _folder_of_dictionary(path: Path) -> dict[str, str]:
+    """A checkpoint knows its corpus only by a short name, but training puts the dictionary beside it."""
+    corpus = str(settings(read_checkpoint(path, verify=False), "task").get("data")).split(":")[0]
+    is_only_beside = (path.parent / DICTIONARY).is_file() and not Path(corpus, DICTIONARY).is_file()
+    return {"data": str(path.parent)} if is_only_beside else {}
 
 
 def _compare_with_task(files: list[Path], task: Any) -> None:

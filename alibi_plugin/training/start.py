@@ -1,7 +1,6 @@
 """The one function that decides how a run starts. It reads the save folder and the flags, and writes nothing."""
 
 import logging
-import os
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
@@ -11,10 +10,11 @@ import torch.distributed as dist
 
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.reading import State, read_checkpoint, run_record, updates_of
-from alibi_plugin.checkpoints.record import RESETS, Origin, RunRecord
+from alibi_plugin.checkpoints.record import RESETS, Origin, RunRecord, named_origin
 from alibi_plugin.errors import UserError, flag
 from alibi_plugin.network import NetworkConfig
 from alibi_plugin.network.config import HOW_TO_TRAIN
+from alibi_plugin.output.names import path_sha256, short_name
 from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training import same_run
 from alibi_plugin.training.epochs import Layout
@@ -189,8 +189,10 @@ def _is_origin(path: Path, origin: Origin | None, text: Text) -> bool:
     """By name or by content, since the file may have been moved, replaced or deleted since."""
     if not origin:
         return False
-    has_name = Path(origin["name"]) == path or origin.get("path") == os.path.realpath(path)
-    if not (path.is_file() and "sha256" in origin):
+    has_name = origin["typed"] == path_sha256(path) or origin.get("real") == path_sha256(path.resolve())
+    if "sha256" not in origin:  # it is known only from the settings of a checkpoint without a record
+        return has_name or origin["name"] == short_name(path)
+    if not path.is_file():
         return has_name
     has_content = text.file_sha256(path) == origin["sha256"]
     if has_name and not has_content:
@@ -243,7 +245,7 @@ def _note_origins(start: Start, so_far: RunRecord) -> None:
     record, path = start.record, start.path
     record.finetuned_from, record.restored_from = so_far.finetuned_from, so_far.restored_from
     if path is not None and path != start.folder.last:
-        origin = {"name": str(path), "path": os.path.realpath(path), "sha256": start.text.file_sha256(path)}
+        origin = named_origin(path) | {"real": path_sha256(path.resolve()), "sha256": start.text.file_sha256(path)}
         setattr(record, "finetuned_from" if start.kind == Kind.FINETUNE else "restored_from", origin)
 
 

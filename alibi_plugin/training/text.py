@@ -12,6 +12,7 @@ from fairseq.data.indexed_dataset import MMapIndexedDataset, infer_dataset_impl
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import PAD
 from alibi_plugin.output.files import sha256
+from alibi_plugin.output.names import path_sha256
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 Split = list[Path]  # the files that it is spread over, without their endings
@@ -66,19 +67,25 @@ class Text:
         """In what the run reads in that epoch."""
         shard = self.shards[(epoch - 1) % len(self.shards)]
         for part in (*shard, *(part for parts in self.valid.values() for part in parts)):
-            before = self.hashes[str(_tokens_file(part))][0]
+            before = self.hashes[path_sha256(_tokens_file(part))][0]
             try:
                 if self._part_sha256(part) != before:
-                    self.hashes[str(_tokens_file(part))] = [before, []]
+                    self.hashes[path_sha256(_tokens_file(part))] = [before, []]
                     return True
             except (OSError, UserError):
                 return True
         return False
 
     def file_sha256(self, path: Path, *related: Path) -> str:
-        now, known = stamp(path, *related), self.hashes.get(str(path)) or self._known.get(str(path))
-        self.hashes[str(path)] = known if known and known[1] == now else [sha256(path), now]
-        return str(self.hashes[str(path)][0])
+        """The file is read only if it or a `related` one has been written since its hash was taken."""
+        before_reading = stamp(path, *related)
+        found = self._unchanged(path, *related) or [sha256(path), before_reading]
+        self.hashes[path_sha256(path)] = found
+        return str(found[0])
+
+    def _unchanged(self, path: Path, *related: Path) -> list[Any] | None:
+        known = self.hashes.get(path_sha256(path)) or self._known.get(path_sha256(path))
+        return known if known and known[1] == stamp(path, *related) else None
 
     def _valid_split(self, folders: list[Path], split: str, combine: bool) -> Split:
         """From every shard, as `alibi-lm eval` reads it: text that shards only repeat counts once."""
@@ -94,8 +101,7 @@ class Text:
 
     def _part_sha256(self, part: Path, is_scored: bool = False) -> str:
         files = _tokens_file(part), Path(f"{part}.idx")
-        known = self.hashes.get(str(files[0])) or self._known.get(str(files[0]))
-        if not (known and known[1] == stamp(*files)):
+        if not self._unchanged(*files):
             self._check(part, is_scored)
         return self.file_sha256(*files)
 

@@ -13,6 +13,7 @@ from fairseq.trainer import Trainer
 from alibi_plugin.checkpoints.reading import make_record
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+from alibi_plugin.output.names import without_local_paths
 from alibi_plugin.training import epochs, optimizer
 from alibi_plugin.training.metrics import Metrics, totals
 from alibi_plugin.training.start import Start
@@ -105,6 +106,7 @@ class RunTrainer(Trainer):
 
     def state_dict(self) -> dict[str, Any]:
         state = super().state_dict()
+        state["cfg"] = without_local_paths(state["cfg"])
         state["cfg"]["task"].pop("valid_lengths", None)  # fairseq without the plugin refuses a key that it lacks
         state["task_state"] |= make_record(self.task.alibi_vocabulary, self.start.record)
         if state.get("last_optimizer_state"):
