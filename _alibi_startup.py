@@ -159,13 +159,14 @@ def _load_user_dir_early(module: "ModuleType") -> None:
 
 def _import_plugin_from(folder: str) -> None:
     import importlib.util
-    import warnings
 
     found = importlib.util.find_spec(PLUGIN)
     default = os.path.dirname(os.path.realpath(found.origin)) if found and found.origin else None
     if default != folder and PLUGIN in sys.modules:
-        warnings.warn(f"{PLUGIN} was already imported from {default}; {folder} is not used", stacklevel=1)
-    elif default != folder:
+        raise SystemExit(
+            f"error: {PLUGIN} was already imported from {default}, so {folder} can't be used; name that one"
+        )
+    if default != folder:
         sys.path.insert(0, os.path.dirname(folder))
     __import__(PLUGIN)
 

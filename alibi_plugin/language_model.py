@@ -1,6 +1,7 @@
 """What `alibi_plugin.load` returns."""
 
 import logging
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -148,17 +149,24 @@ class LanguageModel:
         cache: bool = False,
         cache_settings: tuple[float, float] | None = None,
         other_text: AnyPath | None = None,
+        isolate_documents: bool = False,
     ) -> list[Result]:
         """What `alibi-lm eval` gives for a split of the corpus `data`, or for the file `text`."""
         if (text is None) == (data is None):
             raise UserError("give either a prepared corpus as `data`, or a file as `text`")
+        if text is not None and not os.path.exists(text):  # noqa: PTH110  # which, unlike a Path, takes any length
+            raise UserError(
+                f"`text` is the name of a file, and there is no {str(text)[:60]!r}; for a string, use `score`"
+            )
         paths = [None if path is None else Path(path) for path in (text, other_text)]
         source = Source(data, split, paths[0], first_tokens=first_tokens, other_text=paths[1])
         if vocabulary := source.vocabulary():
             self.checkpoint.vocabulary.check_same_as(vocabulary)
-        protocol = Protocol(lengths, stride, stream, interpolate_slopes, None, rope_scaling, cache, cache_settings)
+        protocol = Protocol(
+            lengths, stride, stream, interpolate_slopes, None, rope_scaling, cache, cache_settings, isolate_documents
+        )
         job = job_for(self.checkpoint, source, protocol)
-        return list(replace(self.sweep(job.tokens, protocol), other=job.other))
+        return list(replace(self.sweep(job.tokens, protocol), other=job.unseen))
 
     def sweep(
         self, tokens: TokenStream, protocol: Protocol, ranks: Ranks | None = None, show_progress: bool = False

@@ -13,6 +13,7 @@ DTYPES = ("float32", "bfloat16", "float16", "float64")
 EXPORT_FORMATS = ("transformers", "bloom", "gguf")
 DEFAULT_DTYPE = "float32"
 DEFAULT_BACKEND = "auto"
+VERSION = "0.2.0"  # here, since a bare folder has no metadata
 METRICS = "metrics.jsonl"  # in a run's save folder
 DEFAULT_SPLIT = "valid"
 DEFAULT_COLUMN = "text"

@@ -32,3 +32,8 @@ checkpoint:
   no_epoch_checkpoints: true
 distributed_training:
   distributed_world_size: 1
+# By default hydra works in a new folder each time, where relative paths fail and no run resumes.
+hydra:
+  run:
+    dir: .
+  output_subdir: null

@@ -1,7 +1,7 @@
 """Random calls of attention with every feature, and their results by the formula in float64."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -57,7 +57,7 @@ class Problem:
             leaf.requires_grad_()
         if self.kind == "slope":
             linear = linear_bias(leaves[3], self.keys, leaves[3].device, torch.float32)
-            bias = DistanceBias(linear.table, linear.slopes, multiplier)
+            bias = replace(linear, multiplier=multiplier)
         elif self.kind != "none":
             bias = (DecayBias if self.kind == "decay" else DistanceBias)(leaves[3], multiplier=multiplier)
         padding = uniform(self.batch, self.keys) < self.padded if self.padded else None

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -278,3 +279,24 @@ def test_only_a_lasting_fault_discredits_a_back_end(unproven):
     faults += [PermissionError(13, "Permission denied")] * 3
     with pytest.warns(match="back end failed.*Permission denied"):
         assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["sdpa", "native"])
+def test_odd_but_valid_calls_equal_the_reference(backend):
+    q, k, v = (x.detach().float() for x in random_qkv(2, 2, 700, 8))
+    straight = linear_bias([0.5, 0.25], 700, q.device, q.dtype)
+    flattened, shared = (
+        replace(straight, table=straight.table * 0.002),
+        DecayBias(-0.1 * torch.arange(700).double()[None, None]),
+    )
+    for bias, scale in ((flattened, None), (shared, None), (None, 0.0), (None, -0.2), (straight, -0.2)):
+        got, wanted = (attend(q, k, v, bias, scale=scale, backend=name) for name in (backend, "reference"))
+        assert_close(got, wanted, atol=1e-4, rtol=0)
+    with pytest.raises(UserError, match="its heads a multiple"):
+        alibi_attention(q, k[:, :0], v[:, :0], backend=backend)
+
+
+def test_a_table_that_cannot_be_read_keeps_its_slopes_only_as_it_was_made():
+    straight = linear_bias([0.5, 0.25], 9, torch.device("meta"), torch.float32)
+    changed = replace(straight, table=straight.table**2)
+    assert [bias.without_false_slopes().slopes for bias in (straight, changed)] == [(0.5, 0.25), None]

@@ -92,6 +92,11 @@ def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained
     marked = altered(stock, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024))
     assert "pass --position alibi" in refusal(capsys, "eval", corpus, "--path", marked)
     assert evaluate(tmp_path, corpus, "--path", marked, "--position alibi --lengths 16")[0]["position"] == "alibi"
+    rows = evaluate(
+        tmp_path, corpus, "--path", marked, stock, trained("--position none"), "--position alibi --lengths 16"
+    )
+    assert [row["position"] for row in rows] == ["alibi", "sinusoidal", "none"]
+    assert "with sinusoidal positions" in refusal(capsys, "eval", corpus, "--path", stock, "--position alibi")
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def scored_batches(monkeypatch):
 @pytest.mark.parametrize(
     ("flags", "length"),
     [
-        ("", 1024),
+        ("", 16),
         ("--sample-break-mode eos", None),
         ("--tokens-per-sample 50000", 50_000),
         ("--tokens-per-sample 32 --max-tokens 10", 32),
@@ -108,7 +108,13 @@ def test_eval_lm_refuses(corpus, trained, flags, message):
         fairseq_eval_lm(corpus, trained(), flags)
 
 
-@pytest.mark.parametrize("flags", ["", "--tokens-per-sample 16 --sample-break-mode eos"])
+def test_eval_lms_default_window_is_long_only_for_alibi(corpus, trained):
+    assert fairseq_eval_lm(corpus, trained()) == fairseq_eval_lm(corpus, trained(), "--tokens-per-sample 1024")
+    stock = trained(STOCK_WIDTHS, arch="transformer_lm")
+    assert fairseq_eval_lm(corpus, stock) == fairseq_eval_lm(corpus, stock, "--tokens-per-sample 16")
+
+
+@pytest.mark.parametrize("flags", ["--tokens-per-sample 17", "--tokens-per-sample 16 --sample-break-mode eos"])
 def test_a_model_with_a_length_limit_never_scores_part_of_a_split(corpus, trained, flags):
     for checkpoint in (trained("--position learned"), trained(STOCK_WIDTHS, arch="transformer_lm")):
         with pytest.raises(UserError, match="this model takes 16 tokens"):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from helpers import Unjoined, alibi_lm, random_tokens, refusal, small_model
+from helpers import Unjoined, alibi_lm, chain_text, random_tokens, refusal, small_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from matplotlib.figure import Figure
@@ -15,10 +15,10 @@ import alibi_plugin
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.evaluation.context import ContextResult
 from alibi_plugin.evaluation.passages import Passages
-from alibi_plugin.evaluation.report import draw_perplexity
 from alibi_plugin.evaluation.results import Result, read_rows
 from alibi_plugin.evaluation.scoring import row_losses
 from alibi_plugin.evaluation.statistics import grouped_interval
+from alibi_plugin.reporting.plots import draw_perplexity
 from alibi_plugin.text.codec import TokenStream
 
 EOS = 2
@@ -113,6 +113,10 @@ def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_r
     lines = [" ".join(f"w{word}" for word in random.integers(70, size=25)) for _ in range(30)]
     (text := tmp_path / "text.txt").write_text("".join(f"{line}\n" * 4 for line in lines))
     words = ["--text", text, "--path", trained(), "--lengths 16,64 --targets 600"]
+    alone = context(tmp_path, *words)[1]
+    assert alone["control_gain"] is None and "give --other-text" in alone["note"]
+    (tmp_path / "other.txt").write_text(chain_text(40))
+    words += ["--other-text", tmp_path / "other.txt"]
     blind = context(tmp_path, *words, "--attention-window 4")[1]
     assert (blind["gain"], blind["control_gain"], blind["repeat_gain"]) == pytest.approx((0, 0, 0), abs=1e-5)
     cached = context(tmp_path, *words, "--cache --cache-settings 30,0.5")[1]
@@ -138,6 +142,24 @@ def test_ranks_share_the_rows():
     assert sum(shares) == pytest.approx(whole)
 
 
+@settings(max_examples=30)
+@given(st.integers(0, 999), st.booleans())
+def test_no_document_ends_between_a_span_and_its_repeat_or_in_a_control(seed, has_other):
+    def documents(sizes):
+        lines = [[*random.integers(4, 99, random.integers(1, 4)), EOS] for _ in range(sum(sizes))]
+        texts = [
+            np.concatenate([*lines[stop - size : stop], [EOS]])
+            for size, stop in zip(sizes, np.cumsum(sizes), strict=True)
+        ]
+        ends = tuple(("", end) for end in np.cumsum([*map(len, texts)]))
+        return TokenStream("text", np.concatenate(texts), documents=ends, marks_documents=True)
+
+    random = np.random.default_rng(seed)
+    passages = Passages.of(documents([40] * 4), documents([2] * 60) if has_other else None, [16, 64], 200)
+    for rows in (*passages.repeats(64)[:2], passages.controls(64)[:, :-15]):
+        assert not ((rows[:, 1:] == EOS) & (rows[:, :-1] == EOS)).any()
+
+
 def test_short_documents_are_crossed_with_a_note():
     assert "across documents" in Passages.of(counting(90, [30, 60, 90]), None, [8, 40], 20).note
 
@@ -149,6 +171,7 @@ def test_short_documents_are_crossed_with_a_note():
         ("--rope-scaling yarn", "not rotary"),
         ("--cache-settings 9,0.1", "does nothing without --cache"),
         ("--cache --cache-settings 9", "not two numbers"),
+        ("--cache", "the model has learned the train split"),
         ("--plot a.gif", "no known format"),
     ],
 )

@@ -1,5 +1,8 @@
 import json
 import math
+import re
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,12 +10,14 @@ import torch
 from helpers import (
     ADAPTIVE,
     RELATIVE_METHODS,
+    SHARED,
     Unjoined,
     alibi_lm,
     chain_text,
     evaluate,
     fairseq_eval_lm,
     fairseq_train,
+    needs_shared,
     random_tokens,
     refusal,
     small_model,
@@ -26,13 +31,14 @@ from pyarrow import parquet
 import alibi_plugin
 from alibi_plugin import cli
 from alibi_plugin.data.corpus import read_split
-from alibi_plugin.evaluation import sweep
+from alibi_plugin.evaluation import results, sweep
 from alibi_plugin.evaluation.ranks import Ranks
-from alibi_plugin.evaluation.report import by_checkpoint
-from alibi_plugin.evaluation.results import Result, read_results
+from alibi_plugin.evaluation.results import Result, read_results, write_results
 from alibi_plugin.evaluation.scoring import stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
+from alibi_plugin.output.files import only_writer_of
+from alibi_plugin.reporting.plots import by_checkpoint
 
 ALONE = Ranks(torch.device("cpu"))
 
@@ -93,10 +99,10 @@ def test_several_checkpoints_give_a_table_json_plots_and_token_scores(corpus, tr
         (p, n) for p in ("alibi", "learned") for n in (16, 64)
     ]
     assert f"{rows[0]['perplexity']:.2f}" in table[2]
-    assert "n/a" in table[-1]
+    assert "n/a" in table[-2]
     assert rows[-1]["perplexity"] is None
     assert rows[2]["ratio_to_first"] == pytest.approx(rows[2]["perplexity"] / rows[0]["perplexity"])
-    assert rows[2]["ratio_interval"][0] < rows[2]["ratio_to_first"] < rows[2]["ratio_interval"][1]
+    assert rows[2]["interval"] is rows[2]["ratio_interval"] is None and "no intervals" in table.pop()
     assert (tmp_path / "a/b.png").read_bytes().startswith(b"\x89PNG")
     assert "position in the window" in (tmp_path / "c.svg").read_text()
     scores = parquet.read_table(tmp_path / "d").slice(0, rows[0]["tokens"]).to_pydict()
@@ -112,11 +118,98 @@ def test_loss_by_position_groups_the_token_losses(corpus, trained):
     assert row.loss_by_position[2]["nll"] == pytest.approx(np.r_[row.losses[2::6], row.losses[3::6]].mean())
 
 
-def test_the_interval_covers_the_truth_for_correlated_losses():
+def test_the_interval_covers_the_truth_for_losses_that_are_alike_within_articles():
+    def losses(articles):
+        return 3 + random.normal(0, 0.2, articles).repeat(4000) + random.normal(0, 2.5, 4000 * articles)
+
     random = np.random.default_rng(0)
-    intervals = [exp_mean_interval(3 + random.normal(size=400).repeat(25)) for _ in range(120)]
-    assert 105 <= sum(low < math.exp(3) < high for low, high in intervals) <= 118
-    assert np.mean([math.log(high / low) for low, high in intervals]) == pytest.approx(2 * 1.96 / 20, rel=0.15)
+    assert exp_mean_interval(losses(24)) is None
+    for articles in (25, 100):
+        intervals = [exp_mean_interval(losses(articles)) for _ in range(100)]
+        assert sum(low < math.exp(3) < high for low, high in intervals) >= 90
+    width = np.mean([math.log(high / low) for low, high in intervals])
+    assert width == pytest.approx(2 * 2.2 * 0.2 / math.sqrt(100), rel=0.25)
+
+
+@needs_shared
+@pytest.mark.parametrize("corpus_name", ["wikitext-2", "novels"])
+def test_intervals_cover_90_percent_of_stretches_of_real_text(corpus_name):
+    """The losses are those of word counts, which vary with the subject as a model's do."""
+    files = sorted((SHARED / corpus_name).glob("*valid*" if corpus_name == "wikitext-2" else "1400*"))
+    files += sorted((SHARED / corpus_name).glob("*test*")) if corpus_name == "wikitext-2" else []
+    words = re.findall(r"\w+|\S", "".join(path.read_text() for path in files))
+    _, ids, counts = np.unique(words, return_inverse=True, return_counts=True)
+    losses = -np.log(counts[ids] / len(ids))
+    for size in (5000, 20_000, 100_000, 140_000):
+        found = [exp_mean_interval(losses[first : first + size]) for first in range(0, len(ids) - size, 4000)]
+        assert np.mean([each is None or each[0] < math.exp(losses.mean()) < each[1] for each in found]) >= 0.9
+        assert (None in found) == (size < 98_304)
+
+
+def test_a_long_text_gets_intervals(trained, tmp_path):
+    (tmp_path / "text").write_text(chain_text(4600, seed=3))
+    _, row = evaluate(tmp_path, "--text", tmp_path / "text", "--path", trained(), trained("--seed 2"), "--lengths 16")
+    assert row["ratio_interval"][0] < row["ratio_to_first"] < row["ratio_interval"][1]
+    assert row["interval"][0] < row["perplexity"] < row["interval"][1]
+
+
+@pytest.mark.parametrize("mode", ["", "--stride 5", "--stream"])
+def test_isolated_documents_score_as_they_do_alone(trained, tmp_path, capsys, corpus, mode):
+    (folder := tmp_path / "texts").mkdir()
+    for seed, lines in enumerate((1, 4, 2)):
+        (folder / f"{seed}.txt").write_text(chain_text(lines, seed))
+    scoring, table = ("--path", trained(), "--lengths 16", mode), tmp_path / "each.json"
+    (row,) = evaluate(tmp_path, "--text", folder, *scoring, "--isolate-documents --per-document", table)
+    assert row["mode"].endswith("by document") and read_results(tmp_path / "scores.json")[0].isolated
+    alone = [evaluate(tmp_path, "--text", path, *scoring)[0] for path in sorted(folder.iterdir())]
+    assert [(each["tokens"], each["nll"]) for each in json.loads(table.read_text())["results"]] == [
+        (each["tokens"], pytest.approx(each["nll"], rel=1e-6)) for each in alone
+    ]
+    assert "does not mark its documents" in refusal(capsys, "eval", corpus, *scoring, "--isolate-documents")
+
+
+def test_many_rows_are_not_written_again_after_each_and_a_second_writer_is_refused(
+    corpus, trained, tmp_path, monkeypatch, capsys
+):
+    writes, clock = [], iter(range(10**6))  # each write takes one tick, and each row another
+    monkeypatch.setattr(results, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(
+        results, "write_results", lambda *args, **more: writes.append(1) or write_results(*args, **more)
+    )
+    lengths = ",".join(map(str, range(1, 101)))
+    assert len(evaluate(tmp_path, corpus, "--path", trained(), "--first-tokens 20 --lengths", lengths)) == 100
+    assert len(writes) < 15 and [path.name for path in tmp_path.iterdir()] == ["scores.json"]
+    with only_writer_of([tmp_path / "scores.json"]):
+        assert "another command" in refusal(
+            capsys, "eval", corpus, "--path", trained(), "--json", tmp_path / "scores.json"
+        )
+
+
+def test_the_clock_starts_after_the_first_call(corpus, trained, monkeypatch):
+    model, calls = alibi_plugin.load(trained()), []
+    model.network.embed_tokens.register_forward_hook(lambda *_: calls.append("model"))
+    monkeypatch.setattr(sweep, "time", SimpleNamespace(perf_counter=lambda: calls.append("clock") or len(calls)))
+    model.evaluate(corpus, lengths=[16])
+    assert calls[:3] == ["model", "clock", "model"]
+
+
+def test_results_name_no_folder_of_this_machine(corpus, trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "secret_name"))
+    data, paths = shutil.copytree(corpus, home / "data"), [home / name / "run/last.pt" for name in "ab"]
+    for path in paths:
+        path.parent.mkdir(parents=True)
+        shutil.copyfile(trained(), path)
+    (text := home / "text.txt").write_text(chain_text(9))
+    out = tmp_path / "out"
+    alibi_lm("eval", data, "--path", *paths, "--lengths 16 --json", out / "a.json", "--plot", out / "a.svg")
+    alibi_lm("eval --text", text, "--path", *paths, "--lengths 16 --per-document", out / "b.csv")
+    alibi_lm(
+        "context", data, "--path", *paths, "--lengths 16,32 --targets 8 --other-text", text, "--json", out / "c.json"
+    )
+    alibi_lm("inspect", data, "--path", paths[0], "--length 16 --windows 1 --out", out / "page")
+    alibi_lm("report", out / "a.json", "--table", out / "table.tex")
+    assert [row.checkpoint for row in read_results(out / "a.json")] == ["a/run/last.pt", "b/run/last.pt"]
+    assert not [path for path in out.rglob("*.*") if re.search(rb"secret.?_name|pytest-", path.read_bytes())]
 
 
 def test_text_equals_the_binarized_split(corpus, texts, trained, tmp_path):

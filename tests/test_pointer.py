@@ -237,13 +237,15 @@ def test_the_chosen_settings_are_the_best_on_the_other_text(trained, tmp_path, m
     assert model.network.neural_cache is None
 
 
-def test_the_settings_never_come_from_the_scored_text_or_the_test_split(corpus, texts, trained, tmp_path, capsys):
+def test_the_settings_never_come_from_the_scored_text_or_the_train_or_test_split(
+    corpus, texts, trained, tmp_path, capsys
+):
     def chosen_on(*words):
         return evaluate(tmp_path, *words, "--path", trained(), "--lengths 32 --cache")[0]["cache"]["chosen_on"]
 
     assert chosen_on(corpus, "--split test").startswith("the valid split")
-    assert chosen_on(corpus).startswith("the train split")
-    assert chosen_on(corpus, "--text", texts / "valid.txt").startswith("the train split")
+    for scored in ([], ["--text", texts / "valid.txt"]):
+        assert "give --other-text" in refusal(capsys, "eval", corpus, *scored, "--path", trained(), "--cache")
     assert chosen_on("--text", texts / "valid.txt") is None
     words = ["eval", corpus, "--path", trained(), "--other-text", texts / "valid.txt"]
     assert "repeats much of the valid split" in refusal(capsys, *words, "--cache")
@@ -254,3 +256,13 @@ def test_the_settings_never_come_from_the_scored_text_or_the_test_split(corpus, 
 def test_settings_that_give_no_distribution_are_refused(given):
     with pytest.raises(UserError, match="a share under 1"):
         Protocol(cache=True, cache_settings=given)
+
+
+def test_a_pointer_and_a_cache_together_have_the_gradients_of_their_distribution():
+    network, tokens = small_model(pointer=True).decoder, random_tokens(2, 12)
+    network.neural_cache = NeuralCache(15, 0.2, 16)
+    inputs, target = tokens[:, :-1], tokens[:, 1:]
+    losses = network.loss(inputs, target), -network.predict(inputs).log_probs().gather(2, target[..., None]).sum()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(loss, network.embed_tokens.weight) for loss in losses), atol=1e-4, rtol=0
+    )

@@ -4,13 +4,15 @@ import sys
 from statistics import fmean
 
 import pytest
+import tokenizers
 import torch
-from helpers import alibi_lm, evaluate, refusal
+from helpers import alibi_lm, chain_text, evaluate, refusal
 from travel import TEXT, naive_losses, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.checkpoints.pretrained import Pretrained, Repository
 from alibi_plugin.data import corpus
+from alibi_plugin.text import whole
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.whole import WholeTextCodec
 
@@ -174,3 +176,19 @@ def test_mpts_own_slopes_are_kept_and_what_we_lack_is_refused(tmp_path, capsys):
     their_model(tmp_path / "normed", "mpt", attn_config={"qk_ln": True})
     assert "qk_ln" in refusal(capsys, "convert --path", tmp_path / "normed", "--out", tmp_path / "b.pt")
     assert not (tmp_path / "b.pt").exists()
+
+
+@pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
+def test_a_long_text_gets_the_ids_of_one_call_though_it_is_tokenized_in_pieces(kind, monkeypatch):
+    text = chain_text(60) + " " * 700 + "é中" * 300 + "w" * 900 + chain_text(60, seed=1)
+    library = getattr(tokenizers, kind)()
+    library.train_from_iterator([text], 330, special_tokens=["<e>"], show_progress=False)
+    their = whole.TheirTokenizer(library.to_str().encode(), 0, None, None, False)
+    codec = whole.WholeTextCodec(
+        whole.whole_text_vocabulary(their, library.get_vocab_size(), [None, None, 0, None], "a")
+    )
+    monkeypatch.setattr(whole, "_PIECE", 256)
+    monkeypatch.setattr(whole, "_OVERLAP", 64)
+    stream = codec.read_text(text)
+    assert codec.their_ids[stream.ids].tolist() == library.encode(text).ids
+    assert stream.spelt_size == len(text.encode())

@@ -1,13 +1,15 @@
 import csv
 import json
+import math
 import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, alibi_lm, evaluate, refusal
+from helpers import ROOT, alibi_lm, chain_text, evaluate, fairseq_train, prepare_text, refusal
 
-from alibi_plugin.evaluation.results import Result, write_results
+import alibi_plugin
+from alibi_plugin.evaluation.results import Result, read_results, write_results
 
 NASTY = "=[a]_b & 100% {x} $y$ #1 ~ ^ \\input{z} <b>|*c* --d `e`\nf"
 
@@ -43,7 +45,10 @@ def test_seeds_become_a_mean_and_its_interval(tmp_path):
         {"seed": 1},
         {"seed": None},
         {"settings_sha256": "other"},
+        {"training_sha256": "other"},
+        {"updates": 7},
         {"data": "other"},
+        {"isolated": True},
         {"tokens": 900},
         {"stride": 1},
         {"train_length": 32},
@@ -81,10 +86,77 @@ def test_gains_from_other_lengths_or_targets_stay_apart(corpus, trained, tmp_pat
     assert [each["seeds"] for each in found] == ["1"] * 6 and len({each["model"] for each in found}) == 3
 
 
-def test_an_unfinished_seed_gets_a_warning_and_old_rows_join_new_ones(tmp_path, caplog):
-    new = [row(f"{seed}.pt", 20.0, seed=seed, updates=10**seed, settings_sha256="s") for seed in (1, 2)]
-    assert [each["seeds"] for each in reported(tmp_path, [*new, row("1.pt", 19.0, 128, seed=1)])] == ["2", "1"]
-    assert "from 10 to 100 updates" in caplog.text
+@pytest.mark.parametrize(("finished", "seeds"), [((True, True), ["2", "1"]), ((False, True), ["1", "1", "1"])])
+def test_seeds_with_other_updates_are_averaged_only_if_their_runs_ended(tmp_path, finished, seeds):
+    new = [row(f"{n}.pt", 20.0, seed=n, updates=10**n, settings_sha256="s", finished=finished[n - 1]) for n in (1, 2)]
+    of_an_earlier_release = row("1.pt", 19.0, 128, seed=1)
+    assert [each["seeds"] for each in reported(tmp_path, [*new, of_an_earlier_release])] == seeds
+
+
+def test_seeds_that_were_scored_before_and_after_an_upgrade_are_averaged(tmp_path):
+    """Release 0.1 wrote this hash for that checkpoint, and whole paths."""
+    runs = ROOT / "tests/data/format-1/runs"
+    (new,) = alibi_plugin.load(runs / "alibi.pt").evaluate(runs / "corpus", lengths=[16])
+    assert new.settings_sha256 == "549c62998dff0cf11fe718dd1a393cec80a241f59aed791e6f1a5ddfa81c6de9"
+    old = replace(
+        new, seed=2, checkpoint="/home/a/b.pt", checkpoint_sha256="b", data="the valid split of /home/a/corpus"
+    )
+    assert [each["seeds"] for each in reported(tmp_path, [old, new])] == ["2"]
+
+
+def test_other_training_text_and_another_first_model_are_no_seeds(corpus, trained, tmp_path):
+    other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
+    tuned = [
+        trained(f"--seed {seed} --finetune-from-model {base}")
+        for seed, base in ((3, trained()), (4, trained("--seed 2")))
+    ]
+    paths = [trained(), fairseq_train(other, tmp_path / "run", "--seed 2 --max-update 30"), *tuned]
+    evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
+    assert [each["seeds"] for each in reported(tmp_path, read_results(tmp_path / "scores.json"))] == ["1"] * 4
+
+
+def test_a_strided_curve_is_one_model_also_in_an_older_file(corpus, trained, tmp_path):
+    evaluate(tmp_path, corpus, "--path", trained(), "--lengths 16,32 --stride 16")
+    rows = read_results(tmp_path / "scores.json")
+    for saved in (rows, [replace(each, strided=False) for each in rows]):
+        assert [each["model"] for each in reported(tmp_path, saved)] == ["alibi"] * 2
+
+
+def test_other_tokenizers_are_compared_in_bits_and_other_texts_are_marked(tmp_path):
+    def scored(name, tokens, nll, size=9000):
+        bits = nll * tokens / size / math.log(2)
+        return replace(
+            row(name, math.exp(nll), label=name, data_sha256=name), tokens=tokens, nll=nll, bits_per_byte=bits
+        )
+
+    words, letters = scored("words", 2000, 4.0), scored("letters", 9000, 1.5)
+    assert [float(each["bits per byte"]) for each in reported(tmp_path, [words, letters])] == [
+        each.bits_per_byte for each in (words, letters)
+    ]
+    for rows, flags in (
+        ([words, letters], "--metric perplexity"),
+        ([words, scored("letters", 9000, 1.5, 9900)], "--metric bits-per-byte"),
+    ):
+        assert [each["model"] for each in reported(tmp_path, rows, flags)] == ["words [text A]", "letters [text B]"]
+        assert "can't be compared" in (tmp_path / "out.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"perplexity": "19.5"},
+        {"length": "128"},
+        {"tokens": None},
+        {"label": 16},
+        {"nll": math.nan},
+        {"interval": ["a"]},
+    ],
+)
+def test_an_edited_file_is_named_with_its_field(tmp_path, capsys, change):
+    (path := tmp_path / "edited.json").write_text(
+        json.dumps({"format_version": 1, "results": [row("a", 9.0).as_json() | change]})
+    )
+    assert f"as a row's {next(iter(change))}" in refusal(capsys, "report", path)
 
 
 def test_released_results_open_and_the_plot_suits_a_paper(tmp_path, capsys):
@@ -124,7 +196,7 @@ def test_the_latex_compiles_and_shows_the_names(tmp_path):
 def test_mistakes_get_one_line(tmp_path, capsys):
     write_results(good := tmp_path / "good.json", [row("a.pt", 20.0)])
     write_results(other := tmp_path / "other.json", [row("a.pt", 25.0)])
-    for text in ("", "[]", '{"results": [{"accuracy": 1}], "format_version": 1}'):
+    for text in ("", "[]", "[" * 100_000, '{"results": [{"accuracy": 1}], "format_version": 1}'):
         (tmp_path / "bad.json").write_text(text)
         assert "holds no results" in refusal(capsys, "report", tmp_path / "bad.json")
     (tmp_path / "bad.json").write_text('{"format_version": 1,\n"results": [,]}')

@@ -216,6 +216,60 @@ def test_a_step_back_is_recorded_and_the_later_work_keeps_its_files(start, folde
     assert start(saving, "--lr 0.001 --max-update 9 --restore-file", earlier).endswith("at update 8")
 
 
+@pytest.mark.parametrize("how", ["--reset-dataloader", "copy", "--reset-dataloader --restore-file"])
+def test_no_epoch_checkpoint_is_written_over(corpus, folder, how):
+    def train(*flags):
+        words = train_words(corpus, folder, "--max-tokens 4096 --max-update 0 --max-epoch 3", *flags)
+        run_fairseq_train([word for word in words if word != "--no-epoch-checkpoints"])
+
+    train()
+    before, rows = {path.read_bytes() for path in folder.glob("checkpoint?.pt")}, (folder / "metrics.jsonl").read_text()
+    if how == "copy":
+        shutil.copyfile(folder / "checkpoint1.pt", folder / "checkpoint_last.pt")
+    train("--lr 0.02", how.removeprefix("copy"), *[folder / "checkpoint2.pt"] * how.endswith("file"))
+    assert len(before) == 3 and before < {path.read_bytes() for path in folder.glob("*.pt")}
+    assert (folder / "metrics.superseded1.jsonl").read_text() == rows
+
+
+@pytest.mark.parametrize("origin", ["--finetune-from-model", "--reset-optimizer --reset-dataloader --restore-file"])
+def test_a_run_from_another_file_is_not_begun_again_after_damage_or_by_a_step_back(
+    start, refused, trained, folder, origin
+):
+    flags = "--save-interval-updates 2 --arch transformer_lm_alibi", origin, trained()
+    start(*flags)
+    assert start(*flags, "--restore-file", folder / "checkpoint_1_2.pt").endswith("at update 2")
+    (folder / "checkpoint_last.pt").write_bytes(b"half")
+    assert "is damaged" in refused(*flags)
+    assert start(*flags, "--max-update 5 --restore-file", folder / "checkpoint_1_4.pt").endswith("at update 4")
+
+
+def test_a_start_that_would_train_nothing_is_refused(refused, trained):
+    assert "already reached --max-update" in refused("--restore-file", trained())
+    assert "already reached --max-epoch" in refused(
+        "--max-epoch 1 --reset-optimizer --restore-file", trained("--max-update 40")
+    )
+
+
+def test_other_validation_text_keeps_the_place_in_the_epoch(start, corpus, texts, trained, folder, tmp_path):
+    data = prepare_text(tmp_path, (texts / "train.txt").read_text(), chain_text(9, 8), "--srcdict", corpus / "dict.txt")
+    start("--restore-file", trained(), "--max-update 31", data=data)
+    assert read_checkpoint(folder / "checkpoint_last.pt")["extra_state"]["train_iterator"]["iterations_in_epoch"] == 31
+
+
+def test_another_kind_of_model_may_change_its_dropout_and_nothing_else(corpus, folder):
+    def train(*flags):
+        words = train_words(
+            corpus, folder, "--decoder-hidden-size 32 --adaptive-softmax-cutoff 20", *flags, arch="lstm_lm"
+        )
+        del words[words.index("--decoder-ffn-embed-dim") : words.index("--tokens-per-sample")]
+        run_fairseq_train([*words, "--criterion", "adaptive_loss", "--ddp-backend", "legacy_ddp"])
+
+    train()
+    train("--dropout 0.3 --max-update 5")
+    with pytest.raises(UserError, match="--residuals False → True"):
+        train("--residuals --max-update 6")
+
+
 def test_a_step_back_mends_a_damaged_last_checkpoint(start, refused, folder):
     start("--save-interval-updates 2")
     (folder / "checkpoint_last.pt").write_bytes(b"half")
@@ -261,7 +315,15 @@ def test_runs_with_other_suffixes_do_not_take_each_others_checkpoints(start, fol
     start()
     assert start("--checkpoint-suffix _b --position none") == "starts afresh"
     assert updates_of(folder / "checkpoint_last_b.pt") == 4
+    (folder / "checkpoint_last_b.pt").unlink()
+    for updates, name in ((5, "checkpoint_best_b.pt"), (6, "checkpoint_best.pt")):  # fairseq adds the suffix
+        flags = "--checkpoint-suffix _b --position none --restore-file", folder / name
+        assert start(*flags, "--max-update", updates).endswith(f"_b.pt, at update {updates - 1}")
     assert metrics_of(folder) != [] and (folder / "metrics_b.jsonl").exists()
+
+
+def test_fine_tuning_cannot_tie_weights_that_were_trained_apart(refused, trained):
+    assert "would lose one" in refused("--share-decoder-input-output-embed --finetune-from-model", trained())
 
 
 def finetuned(corpus, folder, source, *flags):

@@ -166,9 +166,7 @@ def test_a_mistake_in_our_command_prints_that_one_line_alone(tmp_path):
 
 
 def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
-    overrides = (
-        f"task.data={corpus} checkpoint.save_dir={tmp_path} optimization.max_update=40 task.tokens_per_sample=16"
-    )
+    overrides = f"task.data={corpus} checkpoint.save_dir=. optimization.max_update=40 task.tokens_per_sample=16"
     run(
         "fairseq-hydra-train",
         "--config-dir",

@@ -96,6 +96,8 @@ def refused(batches, tmp_path, capsys):
         ("--save-interval 0", "--save-interval 0 must"),
         ("--adam-betas (0.9,1)", "two numbers from 0 to below 1"),
         ("--store-ema --ema-decay 2", "--ema-decay 2.0 must"),
+        ("--checkpoint-suffix _b --keep-best-checkpoints 2", "without an underscore"),
+        ("--store-ema --ema-seed-model absent.pt", "has no EMA weights"),
         ("--optimizer-overrides {", "not a plain dictionary"),
         ("--best-checkpoint-metric valid_loss", "choose from loss, ppl"),
         ("--best-checkpoint-metric loss_64", "add 64 to --valid-lengths"),
@@ -279,6 +281,7 @@ def test_convert_averages_checkpoints_into_a_small_file_that_scores_and_fine_tun
         assert_same_weights(mean, fairseq_train(corpus, tmp_path / start[2:], "--lr 1e-12", start, mean), 1e-9)
     out = "--out", tmp_path / "other.pt"
     assert "--position alibi and none" in refusal(capsys, "convert --path", trained(), trained("--position none"), *out)
+    assert "--seed 1 and 2" in refusal(capsys, "convert --path", trained(), trained("--seed 2"), *out)
     assert "no EMA weights" in refusal(capsys, "convert --ema --path", last, *out)
 
 
@@ -321,15 +324,20 @@ def test_the_authors_architecture_says_that_it_is_not_alibi_here(corpus, tmp_pat
 
 
 def test_timing_makes_real_updates_writes_nothing_and_counts_the_validations(corpus, batches, tmp_path, capsys):
-    flags = "--max-update 1000 --save-interval-updates 100 --valid-lengths 64 --tensorboard-logdir", tmp_path / "board"
+    flags = (
+        "--max-tokens 2304 --max-update 1000 --save-interval-updates 100 --valid-lengths 64 --tensorboard-logdir",
+        tmp_path / "board",
+    )
     alibi_lm(
         "doctor --json", tmp_path / "found.json", "--train", *train_words(corpus, tmp_path / "run", *flags), "--time 5"
     )
     assert len(batches) == 5 and [path.name for path in tmp_path.iterdir()] == ["found.json"]
     (found,) = json.loads((tmp_path / "found.json").read_text())["results"]
-    assert found["tokens_per_second"] * found["seconds_an_update"] == pytest.approx(256, rel=0.1)
+    assert found["tokens_per_second"] * found["seconds_an_update"] == pytest.approx(
+        np.mean([(x != 1).sum() for x in batches[1:]])
+    )
     each_save = found["seconds_a_validation"] + found["seconds_a_save"]
-    assert found["hours"] * 3600 == pytest.approx(1000 * found["seconds_an_update"] + (10 + 1000 // 36) * each_save)
+    assert found["hours"] * 3600 == pytest.approx(1000 * found["seconds_an_update"] + (10 + 1000 // 4) * each_save)
     assert re.search(r"tokens a second\n.*GB at the peak.*\n.*hours", capsys.readouterr().out)
 
 

@@ -6,7 +6,7 @@ slope × (i − j), but in half precision it rounds the nearest keys, which matt
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +26,7 @@ class DistanceBias:
     # Given when table is −slope × distance: a decay, which has a reach. A tensor where they can't be read for free.
     slopes: tuple[float, ...] | Tensor | None = None
     multiplier: Tensor | None = None  # (B, H, T): each query's scores are multiplied by it, bias included
+    straight: Tensor | None = field(default=None, repr=False)  # the table that `linear_bias` made from these slopes
 
     @property
     def requires_grad(self) -> bool:
@@ -33,12 +34,13 @@ class DistanceBias:
 
     def without_false_slopes(self) -> "DistanceBias":
         """The kernels compute a bias with slopes from those alone, so a table that was changed must lose them."""
-        if self.slopes is None or self.table.size(1) < 2 or not is_free_to_read(self.table):
+        if self.slopes is None or self.table.size(1) < 2:
             return self
+        if not (is_free_to_read(self.table) and isinstance(self.slopes, tuple) and len(self.slopes) == len(self.table)):
+            return self if self.table is self.straight else replace(self, slopes=None)
         table = self.table.detach()
-        straight = table[:, 1:2] * torch.arange(table.size(1), dtype=table.dtype)
-        is_straight = (straight.sub_(table).abs_().amax(1) <= 1e-6 * table[:, -1].abs()).all()
-        return self if is_straight else replace(self, slopes=None)
+        error = linear_bias(self.slopes, table.size(1), table.device, table.dtype).table.sub_(table).abs_()
+        return self if (error.amax(1) <= 1e-6 * table[:, -1].abs()).all() else replace(self, slopes=None)
 
     def between(self, queries: slice, keys: slice) -> Tensor:
         """(1, H, queries, keys). Both slices count among the keys."""
@@ -83,7 +85,8 @@ def linear_bias(slopes: Slopes, length: int, device: torch.device, dtype: torch.
     dtype, values = torch.promote_types(dtype, torch.float32), _checked(slopes)
     rates = slopes if isinstance(slopes, Tensor) else torch.tensor(values, dtype=dtype)
     rates = rates.to(device, dtype, non_blocking=rates.is_cpu)
-    return DistanceBias(rates[:, None] * torch.arange(0, -length, -1, device=device, dtype=dtype), values)
+    table = rates[:, None] * torch.arange(0, -length, -1, device=device, dtype=dtype)
+    return DistanceBias(table, values, straight=table)
 
 
 def alibi_bias(slopes: Slopes, length: int) -> Tensor:

@@ -101,7 +101,7 @@ def run_attention(call: Call, backend: str) -> Tensor:
 
 def _check_shapes(q: Tensor, k: Tensor, v: Tensor, padding: Tensor | None) -> None:
     alike = q.dim() == k.dim() == 4 and k.shape == v.shape and (q.size(0), q.size(3)) == (k.size(0), k.size(3))
-    if not alike or q.size(2) > k.size(2) or q.size(1) % max(1, k.size(1)):
+    if not alike or q.size(2) > k.size(2) or (q.size(1) % k.size(1) if k.size(1) else q.size(1)):
         shapes = ", ".join(str(tuple(x.shape)) for x in (q, k, v))
         raise UserError(
             "q, k and v must be (batch, heads, time, dim), with q no longer than k and its heads a multiple of k's; "

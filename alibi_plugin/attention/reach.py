@@ -64,7 +64,9 @@ def _decay_reach(q: Tensor, own_keys: Tensor, key_norm: Tensor, bias: DecayBias)
     gaps = torch.linalg.vector_norm(q, dim=-1) * key_norm[..., None] - _dot(q, own_keys.to(q.dtype))  # (B, H, T)
     multiplier = q.new_ones(()) if bias.multiplier is None else bias.multiplier.clamp(min=0)
     margin = gaps / math.sqrt(q.size(-1)) + math.log(keys / _epsilon(q)) / multiplier
-    lowest_so_far = bias.levels.cummin(2).values  # so that the bound holds for levels that rise, too
+    lowest_so_far = (
+        bias.levels.expand(*q.shape[:2], -1).cummin(2).values
+    )  # so that the bound holds for levels that rise, too
     enough = (bias.levels[:, :, -q.size(2) :] + margin).nan_to_num(math.inf, math.inf, math.inf)
     skipped = torch.searchsorted(-lowest_so_far, -enough, right=True) * lowest_so_far[:, :, -1:].isfinite()
     return (torch.arange(keys - q.size(2) + 1, keys + 1, device=q.device) - skipped).amax((0, 2)).float().tolist()

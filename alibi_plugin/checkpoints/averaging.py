@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
+from alibi_plugin.checkpoints.reading import run_record
 from alibi_plugin.errors import UserError, flag
 from alibi_plugin.network.config import HOW_TO_TRAIN
 
@@ -12,7 +13,7 @@ from alibi_plugin.network.config import HOW_TO_TRAIN
 def moving_average(checkpoint: Checkpoint) -> Checkpoint:
     extra = checkpoint.state.get("extra_state") or {}
     if "ema" not in extra:
-        raise UserError(f"{checkpoint.path} has no EMA weights, as it was not trained with --store-ema; drop --ema")
+        raise UserError(f"{checkpoint.path} has no EMA weights, which only a run with --store-ema saves; drop --ema")
     return replace(checkpoint, state=checkpoint.state | {"model": extra.get("ema_fp32_params") or extra["ema"]})
 
 
@@ -36,6 +37,11 @@ def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
         if ours[name] != theirs[name] and name not in HOW_TO_TRAIN
     ]
     shapes = [{name: weight.shape for name, weight in each.state["model"].items()} for each in (first, other)]
+    origins = [(run_record(each.state).finetuned_from or {}).get("sha256") for each in (first, other)]
+    if first.seed != other.seed and (
+        None in origins or origins[0] != origins[1]
+    ):  # their mean would be worse than each
+        differences.append(f"--seed {first.seed} and {other.seed}")
     if differences or shapes[0] != shapes[1]:
         cause = ", ".join(differences) or "their weights have other shapes"
         raise UserError(f"{first.path} and {other.path} are different models ({cause}); average checkpoints of one run")

@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import logging
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,7 +22,7 @@ from alibi_plugin.network.stock_weights import network_weights, predates_final_n
 from alibi_plugin.network.variant import Variant
 from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import sha256, written_aside
-from alibi_plugin.output.names import without_local_paths
+from alibi_plugin.output.names import short_name, without_local_paths
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
@@ -32,8 +31,17 @@ from alibi_plugin.text.whole import codec_for, reads_whole_text
 if TYPE_CHECKING:
     from alibi_plugin.models import AlibiLanguageModel
 
-logger = logging.getLogger(__name__)
-
+# The settings of release 0.1. Later ones enter the hash only where they are not at their default, so old hashes hold.
+_ALWAYS_HASHED = """
+    tokens_per_sample max_target_positions add_bos_token decoder_layers decoder_embed_dim decoder_ffn_embed_dim
+    decoder_attention_heads kv_heads qk_norm key_shift gated_ffn activation_fn norm norm_epsilon clip_qkv post_norm
+    no_decoder_final_norm position position_options alibi_slopes alibi_trainable_slopes attention_window
+    attention_backend document_mask scalable_softmax pointer decoder_input_dim decoder_output_dim no_scale_embedding
+    layernorm_embedding share_decoder_input_output_embed adaptive_input adaptive_input_cutoff adaptive_input_factor
+    adaptive_softmax_cutoff adaptive_softmax_factor tie_adaptive_weights tie_adaptive_proj dropout attention_dropout
+    activation_dropout adaptive_softmax_dropout decoder_layerdrop quant_noise_pq checkpoint_activations
+    offload_activations
+""".split()  # noqa: SIM905
 _NOT_IN_THE_NETWORK = ("base_layers", "character_embeddings")
 
 
@@ -46,6 +54,7 @@ class Checkpoint:
     config: NetworkConfig
     vocabulary: Vocabulary
     sha256: str  # of the file as it was opened, which a run in progress may since have replaced
+    name: str = field(default="", kw_only=True)  # in results
 
     @classmethod
     def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
@@ -61,7 +70,9 @@ class Checkpoint:
         reading.check_vocabulary(state, path, vocabulary or trained)
         if vocabulary is not None:
             trained = trained.completed_by(vocabulary)
-        return cls(path, state, NetworkConfig.from_flags(flags, trained.symbols), trained, sha256(path))
+        return cls(
+            path, state, NetworkConfig.from_flags(flags, trained.symbols), trained, sha256(path), name=short_name(path)
+        )
 
     @property
     def seed(self) -> int | None:
@@ -77,6 +88,31 @@ class Checkpoint:
         return reading.run_record(self.state).lengths
 
     @property
+    def finished(self) -> bool | None:
+        """Whether its run has ended, where that is known. Of a best checkpoint, the last one beside it tells."""
+        state, last = self.state, self.path.parent / self.path.name.replace("checkpoint_best", "checkpoint_last")
+        if last != self.path:
+            try:
+                state = reading.read_checkpoint(last, verify=False)
+            except UserError:
+                return None
+        record = reading.run_record(state)
+        return bool(record.finished) if record.train_text else None
+
+    @property
+    def training_sha256(self) -> str | None:
+        """Of what `settings_sha256` leaves out. It is apart, so that results of every release can be compared."""
+        record, origin = reading.run_record(self.state), reading.run_record(self.state).finetuned_from or {}
+        subset = reading.settings(self.state, "dataset").get("train_subset", "train")
+        if record.train_text:
+            parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(self.state, exact=True)]
+        elif subset != "train" or origin:
+            parts = [subset, origin.get("name")]
+        else:
+            return None
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    @property
     def settings_sha256(self) -> str | None:
         """The same for runs that differ only in their seed, or in how the work was shared out."""
         read = partial(reading.settings, self.state)
@@ -84,6 +120,8 @@ class Checkpoint:
             return None
         batch = reading.tokens_a_step(self.state) * optimization.pop("update_freq", [1])[0]
         network = self._config_with({"attention_backend": DEFAULT_BACKEND}).spelt_out()
+        defaults = NetworkConfig(0).spelt_out()
+        network = {name: value for name, value in network.items() if name in _ALWAYS_HASHED or value != defaults[name]}
         data = [Path(read("task").get("data") or "").name, read("task").get("sample_break_mode")]
         precision = [read("common").get(name) for name in ("fp16", "bf16", "amp")]
         parts = [network, optimization, batch, data, precision, bool(read("checkpoint").get("finetune_from_model"))]
@@ -209,8 +247,8 @@ def _stock_position(state: State, path: Path, position: str | None) -> dict[str,
                 f"{path} comes from the ALiBi authors' code, which does not record the position method; "
                 "pass --position alibi (or sinusoidal for their baseline)"
             )
-    elif position not in (None, recorded):
-        logger.warning("%s was saved as a %s model, and is read as %s", path, recorded, position)
+    elif position not in (None, recorded) and not reading.may_hide_its_position(state):
+        raise UserError(f"{path} was trained with {recorded} positions; drop --position {position}")
     position = position or recorded
     return {"position": position} | (
         {} if position_class(position).learns_embeddings else {"max_target_positions": None}

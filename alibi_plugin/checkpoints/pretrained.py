@@ -20,6 +20,7 @@ from alibi_plugin.network import NetworkConfig, Prediction, Transformer
 from alibi_plugin.network.loss import log_softmax
 from alibi_plugin.options import PAD
 from alibi_plugin.output.files import printable
+from alibi_plugin.output.names import short_name
 from alibi_plugin.text.whole import TheirTokenizer, WholeTextCodec, whole_text_vocabulary
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
@@ -106,7 +107,10 @@ class Pretrained(Checkpoint):
 
     @classmethod
     def of(cls, repository: Repository, shortest: int | None = None) -> "Pretrained":
-        model, path = repository.model(), repository.path
+        path = repository.path
+        if getattr(getattr(repository.load("AutoConfig"), "attn_config", None), "alibi_bias_max", 8) != 8:
+            raise UserError(f"transformers ignores the alibi_bias_max of {path}; `convert` it, and score that")
+        model = repository.model()
         tokenizer = repository.tokenizer()
         size, settings = _checked_vocabulary_size(model, path), model.config.get_text_config()
         limit = getattr(settings, "max_position_embeddings", None) or getattr(settings, "max_seq_len", None)
@@ -116,7 +120,17 @@ class Pretrained(Checkpoint):
         config = NetworkConfig(
             len(vocabulary.symbols), tokens_per_sample=shortest, decoder_ffn_embed_dim=held, position="none"
         )
-        return cls(path, {"cfg": {}}, config, vocabulary, _sha256(model), repository, model.config.model_type, limit)
+        return cls(
+            path,
+            {"cfg": {}},
+            config,
+            vocabulary,
+            _sha256(model),
+            repository,
+            model.config.model_type,
+            limit,
+            name=short_name(path),
+        )
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -175,7 +189,7 @@ class _Borrowed(Transformer):
 
     def check_length(self, length: int) -> None:
         if self.source.limit and length > self.source.limit:
-            raise UserError(f"{self.source.path} takes at most {self.source.limit:,} tokens")
+            raise UserError(f"{self.source.name} takes at most {self.source.limit:,} tokens")
 
 
 @dataclass(frozen=True, kw_only=True)

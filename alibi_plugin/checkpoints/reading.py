@@ -75,10 +75,14 @@ def settings(state: State, section: str) -> dict[str, Any]:
     return dict(vars(values) if isinstance(values, argparse.Namespace) else values)
 
 
-def tokens_a_step(state: State) -> int:
-    """In one batch of every rank."""
+def tokens_a_step(state: State, exact: bool = False) -> int:
+    """In one batch of every rank. If it is `exact`: in a whole update, with batches rounded as fairseq rounds them."""
     limits, length = settings(state, "dataset"), settings(state, "task").get("tokens_per_sample") or 1
     samples = min(filter(None, [(limits.get("max_tokens") or 0) // length, limits.get("batch_size")]), default=1)
+    if exact:
+        multiple = limits.get("required_batch_size_multiple", 1)
+        samples -= samples % multiple if samples > multiple else 0
+        samples *= settings(state, "optimization").get("update_freq", [1])[0]
     return samples * length * settings(state, "distributed_training").get("distributed_world_size", 1)
 
 
@@ -88,6 +92,12 @@ def is_from_authors_fork(state: State) -> bool:
         return False
     model = settings(state, "model")
     return "max_tokens" in model and str(model.get("_name")).startswith("transformer_lm")
+
+
+def may_hide_its_position(state: State) -> bool:
+    """The authors' checkpoints do, and in fairseq's older formats theirs can't be told from others."""
+    is_older = state.get("args") is not None or isinstance(state["cfg"]["model"], argparse.Namespace)
+    return is_older or is_from_authors_fork(state)
 
 
 def check_not_from_fork(state: State, path: Path) -> None:
@@ -120,7 +130,7 @@ def run_record(state: State) -> RunRecord:
         finetuned_from=named_origin(Path(finetuned)) if finetuned else None,
         restored_from=named_origin(Path(restored)) if restored and restored != "checkpoint_last.pt" else None,
         resets=[name for name in RESETS if flags.get(name)],
-        tokens=updates_of(state) * tokens_a_step(state) * settings(state, "optimization").get("update_freq", [1])[0],
+        tokens=updates_of(state) * tokens_a_step(state, exact=True),
     )
 
 
@@ -186,10 +196,16 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     with path.open("rb") as file:
         if (start := file.read(64)).startswith(b"GGUF"):
             return f"{path} is a GGUF file, for llama.cpp; give the checkpoint that it came from"
+        if path.suffix == ".safetensors":
+            return f"{path} holds a Hugging Face model's weights; `convert` its folder to get a checkpoint"
         if start.startswith(LFS_POINTER):
             return f"{path} is a Git LFS pointer, not the checkpoint itself; run `git lfs pull` in its repository"
     intact = _newest_intact(path)
-    remedy = f"the newest intact checkpoint beside it is {intact}" if intact else "restore it from a copy"
+    remedy = (
+        f"the newest intact checkpoint beside it is {intact}, for --path or --restore-file"
+        if intact
+        else "restore it from a copy"
+    )
     return f"{path} is damaged or not a checkpoint; {remedy}"
 
 

@@ -11,10 +11,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any, NoReturn
 
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+from alibi_plugin.options import VERSION
 
 SUBCOMMANDS = (
     *("demo", "prepare", "eval", "context", "generate", "compare"),
@@ -85,7 +85,7 @@ def _parsed(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="alibi-lm", description="Train language models on short inputs and use them on long ones.")
-    parser.add_argument("--version", action="version", version=version("alibi-plugin"))
+    parser.add_argument("--version", action="version", version=VERSION)
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="SUBCOMMAND")
     for name in SUBCOMMANDS:
         module = importlib.import_module(f"{__name__}.{name}")

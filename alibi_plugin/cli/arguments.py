@@ -138,7 +138,7 @@ def add_scoring_options(parser: ArgumentParser, other_text_is_for: str) -> None:
     add("--rope-scaling", choices=ROPE_SCALINGS, help="stretch rotary models by length ÷ training length")
     add("--cache", action="store_true", help="also copy tokens from the window, with a cache that needs no training")
     add("--cache-settings", type=pair, metavar="15,0.2", help="its sharpness and share (default: chosen on other text)")
-    add("--other-text", type=Path, metavar="F", help=f"for {other_text_is_for} (default: DATA's valid or train split)")
+    add("--other-text", type=Path, metavar="F", help=f"for {other_text_is_for} (default: DATA's valid split)")
     add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
     add("--trust-remote-code", action="store_true", help="run the code that a Hugging Face model comes with")
     add_model_options(parser)

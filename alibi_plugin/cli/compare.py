@@ -75,6 +75,8 @@ def run(args: Namespace) -> None:
         check_length(length, "each length")
     if args.sliding_tokens < 0:
         raise UserError("--sliding-tokens can't be negative; use 0 for none")
+    if args.split == "valid" and any("cache" in each.scored_with for each in runs):
+        raise UserError("+cache chooses its settings on the valid split, so it can't be scored there; add --split test")
     text = read_split(args.data, args.split)  # a missing or short split should not wait until after training
     targets = args.context_targets or DEFAULT_TARGETS if args.context else 0
     if targets:

@@ -28,22 +28,22 @@ def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
     from alibi_plugin.evaluation.context import ContextResult
-    from alibi_plugin.evaluation.context_report import plot_context, print_context
     from alibi_plugin.evaluation.jobs import checked_jobs, context_results
     from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
-    from alibi_plugin.evaluation.report import by_checkpoint
-    from alibi_plugin.evaluation.results import write_results
+    from alibi_plugin.evaluation.results import saved_as_they_come
+    from alibi_plugin.output.files import only_writer_of
+    from alibi_plugin.reporting.plots import by_checkpoint, plot_context
+    from alibi_plugin.reporting.tables import print_context
 
     jobs = checked_jobs(args.path, args.position, source, protocol, True, args.trust_remote_code)
     rows: list[ContextResult] = []
     with joined_ranks(choose_device(args.device)) as ranks:
+        json, plot = (args.json, args.plot) if ranks.rank == 0 else (None, None)
         try:
-            for row in context_results(jobs, protocol, args.targets, arguments.model_options(args), ranks):
-                rows += [row] if ranks.rank == 0 else []
-                if args.json and rows:
-                    write_results(args.json, rows, complete=False)
-            if args.json and rows:
-                write_results(args.json, rows)
+            with only_writer_of([json, plot]), saved_as_they_come(json, rows) as save:
+                for row in context_results(jobs, protocol, args.targets, arguments.model_options(args), ranks):
+                    rows += [row] if ranks.rank == 0 else []
+                    save()
             if args.plot and rows:
                 plot_context(by_checkpoint(rows), args.plot)
         finally:

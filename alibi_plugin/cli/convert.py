@@ -41,4 +41,4 @@ def run(args: Namespace) -> None:
     checkpoints = [Checkpoint.open(path, args.position, Source(data).vocabulary()) for path in paths]
     checkpoint = mean_of([moving_average(each) for each in checkpoints] if args.ema else checkpoints)
     checkpoint.save_for_plugin(args.out)
-    print(f"wrote {args.out} as a {checkpoint.config.position} model; use it with --user-dir alibi_plugin")
+    print(f"wrote {args.out} with --position {checkpoint.config.position}; use it with --user-dir alibi_plugin")

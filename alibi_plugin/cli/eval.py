@@ -11,7 +11,7 @@ from alibi_plugin.errors import UserError, flag
 from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES
 
 if TYPE_CHECKING:
-    from alibi_plugin.evaluation.details import Scored
+    from alibi_plugin.reporting.details import Scored
 
 _OUTPUTS = ("json", "plot", "position_plot", "token_log_probs", "per_document")
 
@@ -24,6 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
     mode("--stream", action="store_true", help="one pass, with each layer seeing the last LENGTH tokens")
+    add("--isolate-documents", action="store_true", help="score each document as if it were given alone")
     add("--first-tokens", type=arguments.positive, metavar="N", help="score only the first N tokens")
     add("--json", type=Path, metavar="F", help="write the results here, row by row")
     add("--plot", type=Path, metavar="F", help="plot perplexity against length (.png, .svg or .pdf)")
@@ -35,7 +36,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     """If it is interrupted, the table and the JSON hold the rows that finished."""
-    protocol = arguments.protocol(args, lengths=args.lengths, stride=args.stride, stream=args.stream)
+    windows = {name: getattr(args, name) for name in ("lengths", "stride", "stream", "isolate_documents")}
+    protocol = arguments.protocol(args, **windows)
     if args.other_text and not protocol.chooses_cache:
         raise UserError("--other-text is only for choosing the settings of --cache; drop it")
     source = replace(arguments.source(args), first_tokens=args.first_tokens, other_text=args.other_text)
@@ -46,40 +48,41 @@ def run(args: Namespace) -> None:
 
     from alibi_plugin.evaluation.jobs import checked_jobs, scored_rows
     from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
-    from alibi_plugin.evaluation.report import print_results
-    from alibi_plugin.evaluation.results import write_results
+    from alibi_plugin.evaluation.results import Result, saved_as_they_come
+    from alibi_plugin.output.files import only_writer_of
+    from alibi_plugin.reporting.tables import print_results
 
     jobs = checked_jobs(args.path, args.position, source, protocol, trusts_code=args.trust_remote_code)
     if args.per_document and not jobs[0].tokens.documents:
         raise UserError(f"{args.data} does not mark its documents; prepare it with --mark-documents, or use --text")
     scored: Scored = []
+    rows: list[Result] = []
     with joined_ranks(choose_device(args.device)) as ranks:
+        outputs = [getattr(args, name) for name in _OUTPUTS if ranks.rank == 0]
         try:
-            for row, job in scored_rows(jobs, protocol, arguments.model_options(args), ranks):
-                scored.append((row if args.token_log_probs or args.per_document else replace(row, losses=None), job))
-                if args.json and ranks.rank == 0 and row.tokens:
-                    write_results(args.json, [row for row, _ in scored], complete=False)
-            if not any(row.tokens for row, _ in scored):
-                raise UserError(scored[0][0].note)
+            with only_writer_of(outputs), saved_as_they_come(args.json if outputs else None, rows) as save:
+                for row, job in scored_rows(jobs, protocol, arguments.model_options(args), ranks):
+                    rows.append(row if args.token_log_probs or args.per_document else replace(row, losses=None))
+                    scored.append((rows[-1], job))
+                    save()
+                if not any(row.tokens for row in rows):
+                    raise UserError(rows[0].note)
             if ranks.rank == 0:
                 _write(scored, args)
         finally:
-            if ranks.rank == 0 and any(row.tokens for row, _ in scored):
-                print_results([row for row, _ in scored])
+            if ranks.rank == 0 and any(row.tokens for row in rows):
+                print_results(rows)
 
 
 def _write(scored: "Scored", args: Namespace) -> None:
-    from alibi_plugin.evaluation import details, report
-    from alibi_plugin.evaluation.results import write_results
+    from alibi_plugin.reporting import details, plots
 
     results = [row for row, _ in scored]
-    if args.json:
-        write_results(args.json, results)
     if args.token_log_probs:
         details.write_token_log_probs(args.token_log_probs, scored)
     if args.per_document:
         details.write_documents(args.per_document, scored)
     if args.plot:
-        report.plot_perplexity(report.by_checkpoint(results), args.plot)
+        plots.plot_perplexity(plots.by_checkpoint(results), args.plot)
     if args.position_plot:
-        report.plot_loss_by_position(report.by_checkpoint(results), args.position_plot)
+        plots.plot_loss_by_position(plots.by_checkpoint(results), args.position_plot)

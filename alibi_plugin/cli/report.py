@@ -1,5 +1,6 @@
 """Turn saved results into Markdown, CSV and LaTeX tables, and a plot for a paper."""
 
+import re
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("results", type=Path, nargs="+", metavar="RESULTS.json", help="from eval, context, compare or demo")
     add("--table", type=Path, action="append", metavar="F", help=f"{', '.join(_TABLES)}; repeat it for several")
     add("--plot", type=Path, metavar="F", help=".pdf with embedded fonts, .svg or .png")
-    add("--metric", choices=list(_QUANTITIES), default="perplexity", help="the gains are those of `context`")
+    add("--metric", choices=list(_QUANTITIES), help="default: perplexity, or bits per byte if only those compare")
     add("--section", choices=("results", "context", "first_tokens"), default="results", help="of compare's file")
     add("--rename", nargs=2, action="append", metavar=("OLD", "NEW"), help="a model's label; repeat it for several")
     add("--width", type=float, default=3.25, metavar="INCHES", help="of the plot")
@@ -36,14 +37,19 @@ def run(args: Namespace) -> None:
         raise UserError(f"--width is in inches, from 2 to 20, not {args.width:g}; a column has about 3.25")
     arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=args.results)
 
-    from alibi_plugin.evaluation import paper
-    from alibi_plugin.evaluation.summary import curves, saved_rows
     from alibi_plugin.output.tables import print_table
+    from alibi_plugin.reporting import paper
+    from alibi_plugin.reporting.aggregate import count_texts, curves, saved_rows
 
-    found = _renamed(curves(saved_rows(args.results, args.section), lambda row: _value(row, args.metric)), args.rename)
+    saved = saved_rows(args.results, args.section)
+    has_bits = all(row.bits_per_byte for row in saved if row.tokens)
+    only_bits_compare = has_bits and count_texts(saved, per_token=False) < count_texts(saved, per_token=True)
+    metric = args.metric or ("bits-per-byte" if only_bits_compare else "perplexity")
+    per_token = metric not in ("bits-per-byte", "word-perplexity")
+    found = _renamed(curves(saved, lambda row: _value(row, metric), per_token), args.rename)
     if not any(value for curve in found.values() for value in curve.values()):
-        raise UserError(f"these results have no {args.metric}; choose another --metric or --section")
-    quantity, (header, *rows) = _QUANTITIES[args.metric], paper.table(found)
+        raise UserError(f"these results have no {metric}; choose another --metric or --section")
+    quantity, (header, *rows) = _QUANTITIES[metric], paper.table(found)
     for path in tables:
         paper.write_table(found, quantity, path)
     if args.plot:
@@ -53,7 +59,7 @@ def run(args: Namespace) -> None:
 
 
 def _value(row: Any, metric: str) -> float | None:
-    from alibi_plugin.evaluation.context_report import change
+    from alibi_plugin.evaluation.context import change
 
     value = getattr(row, metric.replace("-", "_"))
     return change(value) if value is not None and metric.endswith("gain") else value
@@ -63,7 +69,8 @@ def _renamed(curves: dict[str, Any], pairs: list[list[str]] | None) -> dict[str,
     names = dict(pairs or [])
     if unknown := names.keys() - curves.keys():
         raise UserError(f"--rename finds no model {min(unknown)!r}; the labels are {', '.join(map(repr, curves))}")
-    renamed = {names.get(label, label): curve for label, curve in curves.items()}
+    marks = {label: "".join(re.findall(r" \[text \w+\]$", label)) for label in names}  # no new label may lose its mark
+    renamed = {names[label] + marks[label] if label in names else label: curve for label, curve in curves.items()}
     if len(renamed) < len(curves):
         raise UserError("--rename gives two models one label; choose different ones")
     return renamed

@@ -41,6 +41,16 @@ def checked_overrides(args: Namespace, given: Collection[str]) -> dict[str, Any]
     return overrides | ({"model": overrides} if unsaved else {})
 
 
+def default_window(args: Namespace) -> int:
+    """fairseq's 1,024 would ruin the perplexity of a model that was trained on less and does not extrapolate."""
+    lengths = []
+    for path in checkpoint_files(ensemble_members([args.path]), getattr(args, "checkpoint_suffix", "")):
+        state = read_checkpoint(path, verify=False)
+        if settings(state, "model").get("position") != "alibi":
+            lengths.append(settings(state, "task").get("tokens_per_sample"))
+    return min(filter(None, lengths), default=args.tokens_per_sample)
+
+
 def _literal(text: str) -> dict[str, Any]:
     """`fairseq-eval-lm` would run the text as Python."""
     try:

@@ -9,7 +9,7 @@ from fairseq import options
 from fairseq.models import ARCH_MODEL_NAME_REGISTRY, ARCH_MODEL_REGISTRY
 
 from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
-from alibi_plugin.compat.overrides import checked_overrides, model_defaults
+from alibi_plugin.compat.overrides import checked_overrides, default_window, model_defaults
 from alibi_plugin.compat.patching import Function, mend
 from alibi_plugin.errors import UserError, flag
 from alibi_plugin.network.config import ARCHITECTURE
@@ -114,6 +114,12 @@ def _check(command: str, parser: ArgumentParser, args: Namespace, given: dict[st
         return
     if not args.path:
         raise UserError(f"{command} needs a checkpoint; add --path")
+    if (
+        command == "fairseq-eval-lm"
+        and "tokens_per_sample" not in given
+        and "tokens_per_sample" not in args.model_overrides
+    ):
+        args.tokens_per_sample = default_window(args)
     args.model_overrides = repr(checked_overrides(args, given))
     if command == "fairseq-interactive":
         _check_prompts(args.input)

@@ -13,6 +13,7 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD, UNK
+from alibi_plugin.output.names import short_data_name
 from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
 from alibi_plugin.text.documents import Document
@@ -41,6 +42,7 @@ class Source:
     column: str = DEFAULT_COLUMN
     first_tokens: int | None = None
     other_text: Path | None = None
+    isolates_documents: bool = False
 
     def vocabulary(self) -> Vocabulary | None:
         return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
@@ -49,15 +51,20 @@ class Source:
         if self.first_tokens is not None and self.first_tokens < 1:
             raise UserError(f"the number of first tokens must be at least 1, not {self.first_tokens}")
         if self.text is None:
-            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens)
+            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens, self.isolates_documents)
         if self.encoding is not None:
             check_encoding(self.encoding)
-        return codec_for(vocabulary).read_file(self.text, self.encoding, self.column, self.first_tokens)
+        codec = codec_for(vocabulary)
+        if isinstance(codec, WholeTextCodec):
+            codec.isolates = self.isolates_documents
+        return codec.read_file(self.text, self.encoding, self.column, self.first_tokens)
 
-    def other_tokens(self, vocabulary: Vocabulary, scored: TokenStream, least: int) -> TokenStream | None:
+    def other_tokens(
+        self, vocabulary: Vocabulary, scored: TokenStream, least: int, unseen: bool = False
+    ) -> TokenStream | None:
         """Text to choose settings on, or for a control: `other_text`, else the first split that is not the scored text.
 
-        The test split is never taken, so that it stays untouched.
+        The test split is never taken, so that it stays untouched. Nor is the train split, if it must be `unseen`.
         """
         if self.other_text is not None:
             other = replace(self, text=self.other_text, first_tokens=_MOST_OTHER_TOKENS).tokens(vocabulary)
@@ -65,7 +72,8 @@ class Source:
                 raise UserError(f"--other-text {self.other_text} repeats much of {scored.name}; give another text")
             return other
         present = {path.stem for path in corpus_files(self.data) if path.suffix == ".idx"} if self.data else set()
-        splits = [each for each in ("valid", "train") if each in present and (self.text or each != self.split)]
+        candidates = ("valid",) if unseen else ("valid", "train")
+        splits = [each for each in candidates if each in present and (self.text or each != self.split)]
         texts = (_split_for(vocabulary, self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
         others = [each for each in texts if not _overlap(each.ids, scored.ids)]
         return max(others, key=lambda each: min(len(each.ids), least), default=None)
@@ -76,18 +84,21 @@ class Source:
         return [*texts, *(corpus_files(self.data) if self.data else [])]
 
 
-def _split_for(vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None) -> TokenStream:
+def _split_for(
+    vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None, isolates: bool = False
+) -> TokenStream:
     """A model with a tokenizer of its own gets the text that the split's tokens spell."""
     if not reads_whole_text(vocabulary):
         return read_split(data, split, first_tokens)
     tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
-    if (tokens.ids == UNK).any() or not (codec.tokenizer.lossless and not codec.tokenizer.pretokenized):
+    if not tokens.is_spelt:
         logger.warning(
             "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
         )
     stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
     documents = (Document("", _spelt(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
-    stream = WholeTextCodec(vocabulary).read_documents(documents, tokens.name, first_tokens)
+    (theirs := WholeTextCodec(vocabulary)).isolates = isolates
+    stream = theirs.read_documents(documents, tokens.name, first_tokens)
     return stream if tokens.documents else replace(stream, documents=())
 
 
@@ -142,7 +153,10 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:
     """From every shard in turn. A split that shards only repeat, as they do valid, counts once."""
-    codec, name = TextCodec(Vocabulary.from_folder(first_shard(folder))), f"the {split} split of {folder}"
+    codec, name = (
+        TextCodec(Vocabulary.from_folder(first_shard(folder))),
+        f"the {split} split of {short_data_name(folder)}",
+    )
     parts = [read_ids(shard, split, codec.vocabulary) for shard in _shards_with(folder, split, codec.vocabulary)]
     ids = (
         parts[0][:first_tokens] if len(parts) == 1 else np.concatenate([x[:first_tokens] for x in parts])[:first_tokens]
@@ -153,11 +167,21 @@ def read_split(folder: Data, split: str, first_tokens: int | None = None) -> Tok
         raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
     counts = read_manifest(first_shard(folder)).get("splits", {}).get(split, {})
     whole = counts.get("tokens") == len(ids) and not codec.tokenizer.pretokenized
-    stream = TokenStream(name, ids, counts["words"], counts["bytes"]) if whole else codec.part(name, ids)
+    is_spelt = whole and _spells_all(codec, ids, counts["bytes"])
+    stream = (
+        TokenStream(name, ids, counts["words"], counts["bytes"], is_spelt=is_spelt) if whole else codec.part(name, ids)
+    )
     if not codec.tokenizer.marks_documents:
         return stream
     ends = sorted({*(np.flatnonzero((ids[:-1] == EOS) & (ids[1:] == EOS)) + 2).tolist(), len(ids)})
-    return replace(stream, documents=tuple(("", end) for end in ends))
+    return replace(stream, documents=tuple(("", end) for end in ends), marks_documents=True)
+
+
+def _spells_all(codec: TextCodec, ids: np.ndarray, size: int) -> bool:
+    """A SentencePiece model that normalises loses nothing of a text that was in that form already."""
+    if (ids == UNK).any() or not (codec.tokenizer.lossless or codec.tokenizer.name == "sentencepiece"):
+        return False
+    return codec.tokenizer.lossless or sum(len(text.encode()) for text in _spelt(codec, ids)) == size
 
 
 def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:

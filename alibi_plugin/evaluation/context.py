@@ -12,7 +12,13 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.scoring import row_losses
-from alibi_plugin.evaluation.statistics import Interval, bits_per_byte, grouped_interval, loss_by_position
+from alibi_plugin.evaluation.statistics import (
+    Interval,
+    bits_per_byte,
+    exp_mean_interval,
+    grouped_interval,
+    loss_by_position,
+)
 from alibi_plugin.evaluation.sweep import Sweep, check_finite
 from alibi_plugin.output.progress import progress
 
@@ -47,6 +53,11 @@ class ContextResult(Result):
         return self.gain is None and super().beyond_text
 
 
+def change(gain: float) -> float:
+    """Of the perplexity, in percent."""
+    return 100 * math.expm1(-gain) + 0.0
+
+
 def context_rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
     rows, first = list(sweep.empty_rows()), None
     if rows[0].note:
@@ -76,31 +87,37 @@ def _score(sweep: Sweep, row: Result, batch_tokens: int, texts: np.ndarray, scor
 
 def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: np.ndarray | None) -> ContextResult:
     losses = score(passages.windows(row.length), passages.block)
-    control = losses if first is None else score(passages.controls(row.length), passages.block)
-    first = losses if first is None else first
+    if passages.strangers_from:
+        control = losses if first is None else score(passages.controls(row.length), passages.block)
+        row = _with_control(row, passages, (losses if first is None else first) - control)
+    first, stretches = losses if first is None else first, np.broadcast_to(passages.stretches[:, None], losses.shape)
     groups, far = np.broadcast_to(passages.groups[:, None], losses.shape), passages.far_bigrams
-    gains, control_gains = first - losses, first - control
+    gains = first - losses
     return replace(
         row,
         stride=passages.block,
         tokens=losses.size,
         nll=float(losses.mean()),
         perplexity=math.exp(losses.mean()),
-        interval=_exp(grouped_interval(losses, groups)),
+        interval=exp_mean_interval(losses, stretches),
         gain=float(gains.mean()),
         gain_interval=grouped_interval(gains, groups),
-        control_gain=float(control_gains.mean()),
-        control_gain_interval=grouped_interval(control_gains, groups),
         first_length=passages.shortest,
         targets_sha256=hashlib.sha256(passages.rows[:, -passages.block :].tobytes()).hexdigest(),
-        control_data=passages.strangers_from,
         far_bigram_tokens=int(far.sum()),
         far_bigram_nll=float(losses[far].mean()) if far.any() else None,
         far_bigram_gain=float(gains[far].mean()) if far.any() else None,
         far_bigram_gain_interval=grouped_interval(gains[far], groups[far]),
         note="; ".join(filter(None, [row.note, passages.note])),
         losses=losses,
-        groups=groups,
+        groups=stretches,
+    )
+
+
+def _with_control(row: ContextResult, passages: Passages, gains: np.ndarray) -> ContextResult:
+    interval = grouped_interval(gains, np.broadcast_to(passages.groups[:, None], gains.shape))
+    return replace(
+        row, control_gain=float(gains.mean()), control_gain_interval=interval, control_data=passages.strangers_from
     )
 
 
@@ -129,9 +146,5 @@ def paired_on_targets(row: ContextResult, first: ContextResult) -> ContextResult
     if row.losses is None or first.losses is None or row.groups is None:
         return row
     difference = row.losses - first.losses
-    interval = _exp(grouped_interval(difference, row.groups))
+    interval = exp_mean_interval(difference, row.groups)
     return replace(row, ratio_to_first=math.exp(difference.mean()), ratio_interval=interval)
-
-
-def _exp(interval: Interval | None) -> Interval | None:
-    return None if interval is None else (math.exp(interval[0]), math.exp(interval[1]))

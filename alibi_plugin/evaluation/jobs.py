@@ -10,7 +10,9 @@ import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.pretrained import Pretrained, Repository, is_pretrained
+from alibi_plugin.checkpoints.reading import may_hide_its_position, read_checkpoint
 from alibi_plugin.data.corpus import Source
+from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.context import ContextResult, context_rows, paired_on_targets
 from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.protocol import Protocol
@@ -18,6 +20,7 @@ from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text, paired
 from alibi_plugin.options import ModelOptions
+from alibi_plugin.output.names import short_names
 from alibi_plugin.text.codec import TokenStream
 
 logger = logging.getLogger(__name__)
@@ -27,7 +30,9 @@ logger = logging.getLogger(__name__)
 class Job:
     checkpoint: Checkpoint
     tokens: TokenStream
-    other: TokenStream | None = None  # for the cache's settings, and for controls
+    other: TokenStream | None = None  # for controls
+    unseen: TokenStream | None = None  # for the cache's settings
+    note: str = ""
 
     def has_same_tokens(self, other: "Job") -> bool:
         same_words = self.checkpoint.vocabulary.symbols == other.checkpoint.vocabulary.symbols
@@ -36,7 +41,7 @@ class Job:
     def sweep(self, protocol: Protocol, options: ModelOptions, ranks: Ranks) -> Sweep:
         """It alone holds the network, which so leaves the device before the next one comes."""
         network = self.checkpoint.network(**options.changes).to(ranks.device, getattr(torch, options.dtype))
-        return Sweep(self.checkpoint, network, self.tokens, protocol, ranks, ranks.rank == 0, self.other)
+        return Sweep(self.checkpoint, network, self.tokens, protocol, ranks, ranks.rank == 0, self.unseen)
 
 
 def checked_jobs(
@@ -48,38 +53,60 @@ def checked_jobs(
     trusts_code: bool = False,
 ) -> list[Job]:
     """Reads every checkpoint and the text before any is scored, so that a mistake costs no time."""
-    vocabulary = source.vocabulary()
-    ours = {path: Checkpoint.open(path, position, vocabulary) for path in paths if not is_pretrained(path)}
+    ours, names = _opened([path for path in paths if not is_pretrained(path)], position, source), short_names(paths)
     shortest = next((each.config.tokens_per_sample for each in ours.values()), None)
     jobs: list[Job] = []
     for path in dict.fromkeys(paths):
-        checkpoint = ours.get(path) or Pretrained.of(Repository(path, trusts_code), shortest)
+        checkpoint = replace(ours.get(path) or Pretrained.of(Repository(path, trusts_code), shortest), name=names[path])
         check_scorable(checkpoint, protocol)
-        alike = [job for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files]
+        alike = next((job for job in jobs if job.checkpoint.vocabulary.files == checkpoint.vocabulary.files), None)
         jobs.append(
-            replace(alike[0], checkpoint=checkpoint) if alike else job_for(checkpoint, source, protocol, needs_other)
+            replace(alike, checkpoint=checkpoint) if alike else job_for(checkpoint, source, protocol, needs_other)
         )
         check_text(checkpoint, jobs[-1].tokens)
     check_rope_scaling([job.checkpoint for job in jobs], protocol)
-    if not all(job.has_same_tokens(jobs[0]) for job in jobs[1:]):
-        logger.warning("these models have different vocabularies, so compare bits per byte, not perplexities")
-        _warn_of_other_texts(jobs)
-    return jobs
+    if all(job.has_same_tokens(jobs[0]) for job in jobs[1:]):
+        return jobs
+    logger.warning("these models have different vocabularies, so compare bits per byte, not perplexities")
+    return _without_sizes_of_other_texts(jobs)
 
 
-def _warn_of_other_texts(jobs: list[Job]) -> None:
+def _opened(paths: list[Path], position: str | None, source: Source) -> dict[Path, Checkpoint]:
+    """--position is for the checkpoints that don't record their method. If there are none, each must agree with it."""
+    if position and not paths:
+        raise UserError("--position can't change a model that transformers runs; drop it")
+    unsure = [path for path in paths if position and may_hide_its_position(read_checkpoint(path, verify=False))]
+    vocabulary = source.vocabulary()
+    return {path: Checkpoint.open(path, position if path in (unsure or paths) else None, vocabulary) for path in paths}
+
+
+def _without_sizes_of_other_texts(jobs: list[Job]) -> list[Job]:
     """A corpus's tokenizer may unwrap lines or drop blank ones, and --first-tokens cuts each at another place."""
     sizes = [job.tokens.size for job in jobs if job.tokens.size]
-    if sizes and max(sizes) > 1.001 * min(sizes):
-        logger.warning("they also read different texts, of %s to %s bytes", f"{min(sizes):,}", f"{max(sizes):,}")
+    if not sizes or max(sizes) <= 1.001 * min(sizes):
+        return jobs
+    note = (
+        f"bits per byte are withheld, since these models read different texts, of {min(sizes):,} to {max(sizes):,} "
+        "bytes; score a split of a prepared corpus, without --first-tokens"
+    )
+    return [replace(job, tokens=replace(job.tokens, size=None), note=note) for job in jobs]
 
 
 def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_other: bool = False) -> Job:
-    tokens = source.tokens(checkpoint.vocabulary)
-    if not (needs_other or protocol.chooses_cache):
-        return Job(checkpoint, tokens)
+    tokens = replace(source, isolates_documents=protocol.isolate_documents).tokens(checkpoint.vocabulary)
+    if protocol.isolate_documents and not tokens.documents:
+        raise UserError(f"{tokens.name} does not mark its documents; prepare it with --mark-documents, or use --text")
     longest = max(protocol.lengths_for(checkpoint.config.tokens_per_sample))
-    return Job(checkpoint, tokens, source.other_tokens(checkpoint.vocabulary, tokens, least=longest))
+    other = source.other_tokens(checkpoint.vocabulary, tokens, longest) if needs_other else None
+    unseen = (
+        source.other_tokens(checkpoint.vocabulary, tokens, longest, unseen=True) if protocol.chooses_cache else None
+    )
+    if protocol.chooses_cache and source.data and unseen is None:
+        raise UserError(
+            "--cache needs other text to choose its settings on, and the model has learned the train split; "
+            "score --split test, or give --other-text or --cache-settings"
+        )
+    return Job(checkpoint, tokens, other, unseen)
 
 
 def scored_rows(
@@ -88,7 +115,8 @@ def scored_rows(
     first_rows: dict[int, Result] = {}
     for job in jobs:
         for row in job.sweep(protocol, options, ranks):
-            yield _beside_first(row, job, jobs[0], first_rows, paired), job
+            noted = replace(row, note="; ".join(filter(None, [row.note, job.note])))
+            yield _beside_first(noted, job, jobs[0], first_rows, paired), job
 
 
 def context_results(

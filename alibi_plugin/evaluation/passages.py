@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.evaluation.statistics import quarter_of
 from alibi_plugin.options import EOS
 from alibi_plugin.output.files import printable
 from alibi_plugin.text.codec import TextCodec, TokenStream
@@ -24,8 +25,10 @@ class Passages:
 
     rows: np.ndarray  # (N, longest + 1)
     strangers: np.ndarray  # the same, from another text
-    strangers_from: str
+    strangers_from: str  # empty if they are from elsewhere in the same text, and so unfit for a control
     groups: np.ndarray  # (N,): passages of one group, such as a document, are not independent
+    stretches: np.ndarray  # (N,): the same for losses themselves, which are alike over far more text than gains are
+    has_documents: bool
     shortest: int
     note: str
 
@@ -45,13 +48,15 @@ class Passages:
         documents = np.searchsorted(ends, stops)
         enough = len(set(documents)) >= _ENOUGH_DOCUMENTS
         groups = documents if enough else np.arange(len(stops)) * _GROUPS // len(stops)
-        if other is None or len(other.ids) < longest:
-            notes.append("the control's far context is from elsewhere in the same text; for another, give --other-text")
-            strangers, origin = _far_from(text.ids, stops, longest), f"elsewhere in {text.name}"
+        if other is None or len(other_ids := _as_one_document(other)) < longest:
+            notes.append("there is no control, since that needs another text; give --other-text")
+            strangers, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
         else:
             origin = other.name
-            strangers = _rows(other.ids, np.linspace(longest, len(other.ids), len(stops)).astype(int), longest)
-        return cls(_rows(text.ids, stops, longest), strangers, printable(origin), groups, shortest, "; ".join(notes))
+            strangers = _rows(other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest)
+        stretches = quarter_of(stops - 1, len(text.ids))
+        rows, note = _rows(text.ids, stops, longest), "; ".join(notes)
+        return cls(rows, strangers, printable(origin), groups, stretches, text.marks_documents, shortest, note)
 
     @property
     def block(self) -> int:
@@ -62,7 +67,18 @@ class Passages:
 
     def controls(self, length: int) -> np.ndarray:
         """As `windows`, but all that the shortest one lacks is another text."""
-        return np.hstack([self.strangers[:, -length - 1 : -self.shortest - 1], self.windows(self.shortest)])
+        near = self.windows(self.shortest)
+        return np.hstack([self._joinable(self.strangers[:, -length - 1 : -self.shortest - 1], None, near), near])
+
+    def _joinable(self, foreign: np.ndarray, before: np.ndarray | None, after: np.ndarray) -> np.ndarray:
+        """Two line ends in a row end a document, so none may meet where another text joins ours."""
+        if not (self.has_documents and foreign.size):
+            return foreign
+        foreign, word = foreign.copy(), self.strangers[self.strangers != EOS][0]
+        foreign[(foreign[:, -1] == EOS) & (after[:, 0] == EOS), -1] = word
+        if before is not None:
+            foreign[(foreign[:, 0] == EOS) & (before[:, -1] == EOS), 0] = word
+        return foreign
 
     def size_of_targets(self, codec: TextCodec) -> int | None:
         """In bytes, if the tokens tell. Each block is decoded after the tokens before it, which may begin its word."""
@@ -86,14 +102,18 @@ class Passages:
 
     def repeats(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Another text between two copies of a span of ours, the same without the first copy, and their groups."""
-        chosen = _spread(np.arange(len(self.rows)), _SPANS)
-        span, filler = self.rows[chosen, -self.span :], self.strangers[chosen, -length - 1 : -self.span]
-        return np.hstack([span, filler[:, self.span :], span]), np.hstack([filler, span]), self.groups[chosen]
+        spans = self.rows[:, -self.span :]
+        ends_document = ((spans[:, 1:] == EOS) & (spans[:, :-1] == EOS)).any(1) & self.has_documents
+        chosen = _spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
+        span, filler = spans[chosen], self.strangers[chosen, -length - 1 : -self.span]
+        between = self._joinable(filler[:, self.span :], span, span)
+        in_its_place = self._joinable(filler[:, : self.span], None, np.hstack([between, span]))
+        return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.groups[chosen]
 
     def some(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Up to that many windows, and their groups."""
+        """Up to that many windows, and their stretches."""
         chosen = _spread(np.arange(len(self.rows)), count)
-        return self.windows(length)[chosen], self.groups[chosen]
+        return self.windows(length)[chosen], self.stretches[chosen]
 
 
 def _block(shortest: int) -> int:
@@ -115,8 +135,16 @@ def _rows(ids: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
     return np.where(places < 0, EOS, ids[places].astype(np.int64))  # a text follows one </s>
 
 
-def _far_from(ids: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
-    """From the middle of what each window leaves of the text, taken as a ring."""
+def _as_one_document(text: TokenStream) -> np.ndarray:
+    """Without the marks of documents' ends, past which a model with --document-mask can't see."""
+    if not text.marks_documents:
+        return text.ids
+    is_end = text.ids == EOS
+    return text.ids[~(is_end & np.concatenate([[True], is_end[:-1]]))]
+
+
+def _far_from(ids: np.ndarray, stops: np.ndarray, tokens: int, length: int) -> np.ndarray:
+    """From the middle of what each window leaves of the text, taken as a ring. `stops` count among its `tokens`."""
     rest = max(1, len(ids) - length - 1)
     steps = (max(0, (rest - length) // 2) + np.arange(length + 1)) % rest
-    return ids[(stops[:, None] + steps) % len(ids)].astype(np.int64)
+    return ids[(stops[:, None] * len(ids) // tokens + steps) % len(ids)].astype(np.int64)

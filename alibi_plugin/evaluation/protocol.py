@@ -20,6 +20,7 @@ class Protocol:
     rope_scaling: str | None = None
     cache: bool = False
     cache_settings: tuple[float, float] | None = None  # sharpness and share; by default chosen on other text
+    isolate_documents: bool = False
 
     def __post_init__(self) -> None:
         if self.stream and self.stride is not None:

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 _LARGEST_EXPONENT = 709  # of a float
-_RESAMPLES = 2000
-_MAX_BLOCK = 4096  # about one WikiText article: losses are alike within one, so tokens aren't independent
-_MIN_BLOCK = 16
-_MIN_BLOCKS = 30
+# Losses are alike within an article or a chapter, and those alike in turn. Stretches must be this long to count as
+# independent: with an eighth of it, "95%" intervals hold a whole corpus's loss only about 85 times in 100.
+_STRETCH = 2**15
+_FEWEST_STRETCHES, _MOST_STRETCHES = 3, 12
+FEWEST_FOR_AN_INTERVAL = _FEWEST_STRETCHES * _STRETCH
 # Student's t at 97.5%, for 1 to 10 degrees of freedom. Beyond them, 1.96 + 2.6/df is within 1%.
 _T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
@@ -25,20 +26,25 @@ def bits_per_byte(nats: float, size: int | None) -> float | None:
     return nats / size / math.log(2) if size else None
 
 
-def exp_mean_interval(values: np.ndarray) -> tuple[float, float] | None:
-    """A 95% block-bootstrap interval for exp(mean), or None for too few tokens.
+def quarter_of(places: np.ndarray, tokens: int) -> np.ndarray:
+    """In which quarter of a stretch each place of a text lies. All are in one, if it is too short for an interval."""
+    count = 4 * min(_MOST_STRETCHES, tokens // _STRETCH) if tokens >= FEWEST_FOR_AN_INTERVAL else 1
+    return places * count // tokens
+
+
+def text_interval(values: np.ndarray, quarters: np.ndarray) -> Interval | None:
+    """The widest 95% interval over quarters, halves and whole stretches, since a few stretches may agree by chance."""
+    found = filter(None, (grouped_interval(values, quarters // joined) for joined in (1, 2, 4)))
+    return max(found, key=lambda bounds: bounds[1], default=None)
+
+
+def exp_mean_interval(values: np.ndarray, quarters: np.ndarray | None = None) -> Interval | None:
+    """A 95% interval for exp(mean), or None for too short a text. By default the values are those of a whole text.
 
     Of losses that is the perplexity. Of two models' differences in loss, it is their paired ratio.
     """
-    block = min(_MAX_BLOCK, len(values) // _MIN_BLOCKS)
-    if block < _MIN_BLOCK:
-        return None
-    starts = np.arange(0, len(values), block)
-    sums, sizes = np.add.reduceat(values, starts, dtype=np.float64), np.diff(starts, append=len(values))
-    random = np.random.default_rng(0)
-    draws = (random.integers(len(starts), size=len(starts)) for _ in range(_RESAMPLES))
-    low, high = np.exp(np.percentile([sums[drawn].sum() / sizes[drawn].sum() for drawn in draws], [2.5, 97.5]))
-    return float(low), float(high)
+    bounds = text_interval(values, quarter_of(np.arange(len(values)), len(values)) if quarters is None else quarters)
+    return None if bounds is None or bounds[1] > _LARGEST_EXPONENT else (math.exp(bounds[0]), math.exp(bounds[1]))
 
 
 def t_quantile(freedom: int) -> float:
@@ -63,14 +69,14 @@ def loss_by_position(losses: np.ndarray, context: np.ndarray, groups: np.ndarray
     """Mean loss of the tokens with 1, 2, 3–4, 5–8… tokens of context. By default, groups are stretches of the text."""
     bins, most = np.frexp(context - 1)[1], int(context.max())  # the bit length
     if groups is None:
-        groups = np.arange(len(losses)) // max(most, min(_MAX_BLOCK, len(losses) // _MIN_BLOCKS))
+        groups = quarter_of(np.arange(len(losses)), len(losses))
     return [
         {
             "first": 2**index // 2 + 1,
             "last": min(most, 2**index),
             "tokens": int(chosen.sum()),
             "nll": float(losses[chosen].mean(dtype=np.float64)),
-            "interval": list(grouped_interval(losses[chosen], groups[chosen]) or ()) or None,
+            "interval": list(text_interval(losses[chosen], groups[chosen]) or ()) or None,
         }
         for index in range(int(bins.max()) + 1)
         if (chosen := bins == index).any()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.pretrained import Pretrained
@@ -28,6 +29,8 @@ from alibi_plugin.output.progress import progress
 from alibi_plugin.positions import position_class
 from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.text.codec import TokenStream
+
+_WARM_UP_TOKENS = 1024
 
 
 def check_scorable(checkpoint: Checkpoint, protocol: Protocol) -> None:
@@ -52,7 +55,13 @@ def check_rope_scaling(checkpoints: list[Checkpoint], protocol: Protocol) -> Non
     methods = [position_class(each.config.position) for each in checkpoints]
     if protocol.rope_scaling and not any(issubclass(method, Rotary) for method in methods):
         path, position = checkpoints[0].path, checkpoints[0].labels["position"]
-        raise UserError(f"{path} is {position}, not rotary; drop --rope-scaling")
+        runs_elsewhere = isinstance(checkpoints[0], Pretrained)
+        cause = (
+            f"--rope-scaling can't change {path}, which transformers runs"
+            if runs_elsewhere
+            else f"{path} is {position}, not rotary"
+        )
+        raise UserError(f"{cause}; drop --rope-scaling")
 
 
 def check_text(checkpoint: Checkpoint, stream: TokenStream) -> None:
@@ -64,11 +73,13 @@ def provenance(checkpoint: Checkpoint, stream: TokenStream) -> dict[str, Any]:
     """What a result came from, by name and by content."""
     stored = np.ascontiguousarray(stream.ids, "<u2" if len(checkpoint.vocabulary.symbols) < 65_500 else "<u4")
     return {
-        "checkpoint": printable(checkpoint.path),
+        "checkpoint": checkpoint.name,
         "checkpoint_sha256": checkpoint.sha256,
         "seed": checkpoint.seed,
         "updates": checkpoint.updates,
         "settings_sha256": checkpoint.settings_sha256,
+        "training_sha256": checkpoint.training_sha256,
+        "finished": checkpoint.finished,
         "data": printable(stream.name),
         "data_sha256": hashlib.sha256(stored.data).hexdigest(),
     }
@@ -99,6 +110,8 @@ class Sweep:
                 **self.checkpoint.labels,
                 length=length,
                 stride=self.protocol.stride_at(length),
+                strided=self.protocol.stride is not None,
+                isolated=self.protocol.isolate_documents,
                 dtype=str(self.decoder.dtype).removeprefix("torch."),
                 attention_window=config.attention_window,
                 interpolated_slopes=self.protocol.interpolate_slopes,
@@ -129,11 +142,13 @@ class Sweep:
     def _scored(self, empty: Result) -> Result:
         tokens = len(self.stream.ids)
         with self.ready_for(empty) as (row, batch_tokens):
+            self._warm_up(row.length)
             started = time.perf_counter()
             losses = self._losses(row, batch_tokens)
             seconds = time.perf_counter() - started
         check_finite(row, losses)
         total, size = float(losses.sum(dtype=np.float64)), self.stream.spelt_size
+        contexts = [context_sizes(len(ids), row.length, row.stride or 1) for ids in self._texts()]
         return replace(
             row,
             tokens=tokens,
@@ -144,26 +159,49 @@ class Sweep:
             word_perplexity=perplexity(total, size and self.stream.words),
             bits_per_byte=bits_per_byte(total, size),
             unknown_rate=0.0 if self.stream.is_spelt else float(np.mean(self.stream.ids == UNK)),
-            loss_by_position=loss_by_position(losses, context_sizes(tokens, row.length, row.stride or 1)),
+            loss_by_position=loss_by_position(losses, np.concatenate(contexts)),
             note="; ".join(filter(None, [row.note, *self._caveats(row)])),
             losses=losses,
         )
 
     def _caveats(self, row: Result) -> Iterator[str]:
-        tokens, size = len(self.stream.ids), self.stream.spelt_size
+        tokens = max(map(len, self._texts()))
         if row.length > tokens:
-            yield f"the text has only {tokens:,} tokens, so no window is {row.length:,} long"
-        if size != self.stream.size:
-            yield "bits per byte and perplexity per word are withheld, since unknown tokens would flatter them"
-        elif size and not self.stream.is_spelt and not self.checkpoint.codec.tokenizer.lossless:
-            yield "the tokenizer drops some text, such as repeated spaces, which flatters bits per byte"
+            text = "the longest document" if self.protocol.isolate_documents else "the text"
+            yield f"{text} has only {tokens:,} tokens, so no window is {row.length:,} long"
+        if self.stream.spelt_size != self.stream.size:
+            yield (
+                "bits per byte and perplexity per word are withheld, since the tokens leave out some of the text; "
+                "they need a tokenizer that drops nothing, and no unknown token"
+            )
+
+    def _texts(self) -> list[np.ndarray]:
+        """Each is scored as if it were all the text."""
+        ends = [end for _, end in self.stream.documents[:-1]] if self.protocol.isolate_documents else []
+        return np.split(self.stream.ids, ends)
+
+    @torch.inference_mode()
+    def _warm_up(self, length: int) -> None:
+        """A kernel's first call may compile it and check it, which is no part of the model's speed."""
+        tokens = torch.from_numpy(np.array(self.stream.ids[None, : min(length, _WARM_UP_TOKENS)], np.int64))
+        self.decoder.predict(tokens.to(self.decoder.device)).nll(tokens.to(self.decoder.device)).cpu()
 
     def _losses(self, row: Result, batch_tokens: int) -> np.ndarray:
-        decoder, ids = self.decoder, self.stream.ids
-        with progress(f"{row.method} at {row.length}", len(ids), self.show_progress) as advance:
+        def score(ids: np.ndarray, ranks: Ranks) -> np.ndarray:
             if row.stride is None:
-                return stream_losses(decoder, ids, row.length, batch_tokens, self.ranks, advance)
-            return window_losses(decoder, ids, row.length, row.stride, batch_tokens, self.ranks, advance)
+                return stream_losses(self.decoder, ids, row.length, batch_tokens, ranks, advance)
+            return window_losses(self.decoder, ids, row.length, row.stride, batch_tokens, ranks, advance)
+
+        texts, ranks = self._texts(), self.ranks
+        with progress(f"{row.method} at {row.length}", len(self.stream.ids), self.show_progress) as advance:
+            if len(texts) == 1:
+                return score(texts[0], ranks)
+            own = {
+                index: score(texts[index], Ranks(ranks.device)) for index in range(ranks.rank, len(texts), ranks.size)
+            }
+        kind = np.float64 if self.decoder.dtype == torch.float64 else np.float32
+        losses = np.concatenate([own.get(index, np.zeros(len(ids), kind)) for index, ids in enumerate(texts)])
+        return ranks.total(torch.from_numpy(losses).to(ranks.device)).numpy()
 
 
 def check_finite(row: Result, losses: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """The `fairseq-train` command that the demo and `compare` use."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,12 +27,12 @@ class Budget:
                 "so runs would see unequal numbers of tokens; change one of them"
             )
 
-    def train_words(self, position: str, length: int, seed: int, save_dir: Path) -> list[str]:
-        """`position` may name a `Variant`."""
+    def train_words(self, position: str, length: int, seed: int, save_dir: Path, own: Sequence[str] = ()) -> list[str]:
+        """`position` may name a `Variant`. The run's `own` flags come last."""
         from alibi_plugin.network.variant import Variant  # not above, since --help reads this file
 
         variant = Variant.parse(position)
-        adaptive = any(flag.startswith("--adaptive") for flag in self.flags) or self.arch.endswith("wiki103")
+        adaptive = any(flag.startswith("--adaptive") for flag in (*self.flags, *own)) or self.arch.endswith("wiki103")
         options = {
             "--user-dir": self.user_dir,
             "--task": "language_modeling",
@@ -60,4 +61,4 @@ class Budget:
         switches = ["--no-epoch-checkpoints", "--disable-validation"]
         switches += [] if adaptive else ["--share-decoder-input-output-embed"]
         pairs = [str(word) for pair in options.items() for word in pair]
-        return ["fairseq-train", self.data, *pairs, *switches, *variant.flags, *self.flags]
+        return ["fairseq-train", self.data, *pairs, *switches, *variant.flags, *self.flags, *own]

@@ -52,7 +52,7 @@ class Run:
         return self.out / f"{self.position}-{self.length}{swept}-seed{self.seed}"
 
     def words(self, budget: Budget, save_dir: Path) -> list[str]:
-        return [*budget.train_words(self.position, self.length, self.seed, save_dir), *self.flags]
+        return budget.train_words(self.position, self.length, self.seed, save_dir, self.flags)
 
     @property
     def checkpoint(self) -> Path:

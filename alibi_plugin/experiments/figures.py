@@ -5,13 +5,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from alibi_plugin.evaluation import report
-from alibi_plugin.evaluation.context_report import change, plot_context
+from alibi_plugin.evaluation.context import change
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.experiments.compare import Outcome
 from alibi_plugin.output import charts
 from alibi_plugin.output.files import write_findings
 from alibi_plugin.output.tables import number, print_table
+from alibi_plugin.reporting import plots, tables
 
 _COST_PANELS = (
     ("training_tokens_per_second", "training: 1,000 tokens/s", 1e3),
@@ -25,13 +25,13 @@ def write_report(outcomes: list[Outcome], out: Path) -> list[Path]:
     windows = _series(outcomes, "windows")
     files: dict[str, Callable[[Path], None]] = {
         "results.json": lambda path: write_findings(path, _as_json(outcomes)),
-        "extrapolation.png": lambda path: report.plot_perplexity(windows, path),
-        "loss_by_position.png": lambda path: report.plot_loss_by_position(windows, path),
+        "extrapolation.png": lambda path: plots.plot_perplexity(windows, path),
+        "loss_by_position.png": lambda path: plots.plot_loss_by_position(windows, path),
     }
     if any(outcome.head_sliding for outcome in outcomes):
         files["stride.png"] = lambda path: _plot_strides(outcomes, path)
     if context := _series(outcomes, "context"):
-        files["context.png"] = lambda path: plot_context(context, path)
+        files["context.png"] = lambda path: plots.plot_context(context, path)
     if any(outcome.cost for outcome in outcomes):
         files["cost.png"] = lambda path: _plot_costs(outcomes, path)
     for name, write in files.items():
@@ -57,7 +57,7 @@ def print_report(outcomes: list[Outcome]) -> None:
         print("Speed and memory at the training length")
         print_table(costs)
         print()
-    report.warn_of_notes(
+    tables.warn_of_notes(
         [row for each in outcomes for row in (*each.windows, *each.head_sliding, *each.context) if row.tokens]
     )
 
@@ -84,8 +84,9 @@ def _print_context(outcomes: list[Outcome]) -> None:
     _print_perplexities(title, outcomes, "context")
     title = f"Its change from length {first.length}, in %"
     _print_perplexities(title, outcomes, "context", lambda row: change(row.gain))
-    title = "The same in the control, where the far context is another text"
-    _print_perplexities(title, outcomes, "context", lambda row: change(row.control_gain))
+    if first.control_data:
+        title = "The same in the control, where the far context is another text"
+        _print_perplexities(title, outcomes, "context", lambda row: change(row.control_gain))
 
 
 def _print_perplexities(
@@ -134,7 +135,7 @@ def _plot_strides(outcomes: list[Outcome], path: Path) -> None:
         for axes, (title, kind) in zip(all_axes, panels.items(), strict=True):
             series = _series(outcomes, kind)
             for index, (label, rows) in enumerate(series.items()):
-                report.draw_perplexity(axes, rows, index, label)
+                plots.draw_perplexity(axes, rows, index, label)
             charts.log_x(axes, (row.length for rows in series.values() for row in rows), "window length in tokens")
             axes.set_title(title)
         charts.wide_range_y(all_axes[0], "perplexity on the first tokens")

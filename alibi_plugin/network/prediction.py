@@ -52,5 +52,7 @@ class Prediction:
         """`Copier.of_targets` of all the copiers together."""
         left, copied = self.copiers[0].of_targets(target)
         for later_left, later_copied in (copier.of_targets(target) for copier in self.copiers[1:]):
-            left, copied = left + later_left, torch.logaddexp(copied + later_left, later_copied)
+            terms = torch.stack([copied + later_left, later_copied])
+            never = terms.isinf().all(0)  # where the gradient of their sum would be NaN
+            left, copied = left + later_left, terms.masked_fill(never, 0).logsumexp(0).masked_fill(never, -torch.inf)
         return left, copied

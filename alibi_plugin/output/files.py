@@ -6,13 +6,13 @@ import os
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.options import VERSION
 
 LOCK = ".lock"
 ASIDE = ".alibi.tmp"  # ends no user's name, and is the same after a kill
@@ -87,7 +87,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def write_findings(path: Path, content: dict[str, Any]) -> None:
     """JSON that says which release computed it."""
-    write_json(path, {"version": version("alibi-plugin"), **content})
+    write_json(path, {"version": VERSION, **content})
 
 
 def sha256(path: Path) -> str:
@@ -130,13 +130,25 @@ def check_outputs(outputs: Iterable[tuple[str, Path | None]], inputs: Iterable[P
 
 
 @contextmanager
-def only_writer(folder: Path, refusal: str, patience: float = 0) -> Iterator[None]:
+def only_writer(folder: Path, refusal: str, patience: float = 0, name: str = LOCK) -> Iterator[None]:
     """The lock ends with the process, however that ends."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
         try:
             with suppress(NotImplementedError):  # some cluster file systems have no locks
-                held.enter_context(FileLock(folder / LOCK, timeout=patience))
+                held.enter_context(FileLock(folder / name, timeout=patience))
         except Timeout:
             raise UserError(refusal) from None
+        yield
+
+
+@contextmanager
+def only_writer_of(paths: Iterable[Path | None]) -> Iterator[None]:
+    """The same for single files. No lock file stays behind."""
+    with ExitStack() as held:
+        for path in filter(None, paths):
+            lock = path.with_name(f".{path.name}{LOCK}")
+            refusal = f"another command is writing {path}; wait for it, or choose another name"
+            held.enter_context(only_writer(path.parent, refusal, name=lock.name))
+            held.callback(lock.unlink, missing_ok=True)
         yield

@@ -30,8 +30,10 @@ POSITIONS: dict[str, type[Position]] = {
 
 def register_position(name: str, method: type[Position]) -> None:
     """Makes `--position NAME` available."""
-    if POSITIONS.setdefault(name, method) is not method:
+    earlier = POSITIONS.get(name, method)
+    if (earlier.__module__, earlier.__qualname__) != (method.__module__, method.__qualname__):
         raise UserError(f"the position method {name!r} already exists; choose another name")
+    POSITIONS[name] = method  # a notebook's cell may define the same class again
 
 
 def position_class(name: str) -> type[Position]:

@@ -12,6 +12,7 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import BOS, DEFAULT_COLUMN, EOS, PAD, SPECIALS, UNK
+from alibi_plugin.output.names import short_name
 from alibi_plugin.text.containers import files_in
 from alibi_plugin.text.documents import Document, Reader
 from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer
@@ -36,11 +37,12 @@ class TokenStream:
     size: int | None = None  # the same, in bytes
     documents: tuple[tuple[str, int], ...] = ()  # where they are known: each one's name and end
     is_spelt: bool = False  # it is known that the tokens give back the very text
+    marks_documents: bool = False  # each ends with a blank line
 
     @property
     def spelt_size(self) -> int | None:
-        """`size`, unless there is an <unk>: one cheap token would then stand for any amount of text."""
-        return self.size if self.is_spelt or not (self.ids == UNK).any() else None
+        """`size`, unless the tokens leave out some of the text, as <unk> does. That part would cost no bits."""
+        return self.size if self.is_spelt else None
 
 
 class TextCodec:
@@ -60,7 +62,7 @@ class TextCodec:
         """Anything that `prepare` reads, treated as `prepare` treated the training text."""
         reader = self.tokenizer.reader(encoding=encoding, column=column, finds_articles=True)
         stream = self._stream(
-            (each for file in files_in(path) for each in reader.documents(file)), str(path), first_tokens
+            (each for file in files_in(path) for each in reader.documents(file)), short_name(path), first_tokens
         )
         reader.report()
         return stream
@@ -89,14 +91,17 @@ class TextCodec:
         if self.tokenizer.pretokenized or not self.tokenizer.lossless:
             return TokenStream(name, ids)
         text = self.decode(ids.tolist())
-        return TokenStream(name, ids, count_words(text), len(text.encode()))
+        return TokenStream(name, ids, count_words(text), len(text.encode()), is_spelt=not (ids == UNK).any())
 
     def _stream(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
         parts, ends, tokens, words, size, continues = [np.zeros(0, np.int64)], {}, 0, 0, 0, False
+        is_spelt = not self.tokenizer.pretokenized
         chunks = ((number, each.name, chunk) for number, each in enumerate(documents) for chunk in each.chunks)
         for number, document, chunk in chunks:
-            tokenized, continues = tokenize(self.tokenizer, chunk, continues), chunk[-1:] not in "\n"
+            tokenized = tokenize(self.tokenizer, chunk, continues)
             parts.append(symbol_ids(tokenized.symbols, self.vocabulary)[tokenized.ids])
+            is_spelt = is_spelt and self.decode(parts[-1].tolist()) in (chunk, chunk[continues:])
+            continues = chunk[-1:] not in "\n"
             tokens, words, size = tokens + len(parts[-1]), words + tokenized.words, size + tokenized.size
             if len(parts[-1]) and (most is None or tokens - len(parts[-1]) < most):
                 ends[number] = document, min(tokens, most or tokens)
@@ -108,8 +113,8 @@ class TextCodec:
         if TOKENIZER_SETTINGS not in self.vocabulary.files:
             logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
         whole = tokens == len(ids[:most]) and not self.tokenizer.pretokenized
-        stream = TokenStream(name, ids, words, size) if whole else self.part(name, ids[:most])
-        return replace(stream, documents=tuple(ends.values()))
+        stream = TokenStream(name, ids, words, size, is_spelt=is_spelt) if whole else self.part(name, ids[:most])
+        return replace(stream, documents=tuple(ends.values()), marks_documents=self.tokenizer.marks_documents)
 
 
 def tokenize(tokenizer: Tokenizer, text: str, continues: bool = False) -> Tokenized:

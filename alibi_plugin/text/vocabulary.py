@@ -4,7 +4,7 @@ import io
 import logging
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -37,16 +37,10 @@ class Vocabulary:
     @cached_property
     def symbols(self) -> list[str]:
         """By id."""
-        symbols, seen = list(SPECIALS), set(SPECIALS)
-        text = self.files[DICTIONARY].decode("utf-8-sig", "surrogateescape")
-        for number, line in enumerate(io.StringIO(text, newline=None), start=1):
-            entry = _ENTRY.fullmatch(line.rstrip())
-            if entry is None or (entry[1] in seen and not entry[2]):
-                cause = f"Duplicate word {entry[1]!r}" if entry else "no word and count in UTF-8"
-                raise UserError(f"{self.origin} is not a valid dictionary ({cause} on line {number}); mend that line")
-            symbols.append(entry[1])
-            seen.add(entry[1])
-        return symbols
+        try:
+            return _symbols(self.files[DICTIONARY])
+        except ValueError as cause:
+            raise UserError(f"{self.origin} is not a valid dictionary ({cause}); mend that line") from None
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -70,11 +64,9 @@ class Vocabulary:
         ours, theirs = self.symbols, other.symbols
         if ours == theirs:
             if None not in (made := (self._tokenizer(), other._tokenizer())) and made[0] != made[1]:
-                logger.warning(
-                    "%s goes with another tokenizer than %s does, so the same words may have other ids; "
-                    "prepare the text again with --srcdict set to the dict.txt in the model's folder",
-                    other.origin,
-                    self.origin,
+                raise UserError(
+                    f"{other.origin} goes with another tokenizer than {self.origin} does, so the same text would get "
+                    "other ids; prepare the text again with --srcdict set to the dict.txt in the model's folder"
                 )
             return
         difference = f"{len(theirs):,} words against {len(ours):,}"
@@ -99,6 +91,21 @@ class Vocabulary:
         """What decides how text becomes symbols, if that is recorded."""
         settings = self.files.get(TOKENIZER_SETTINGS)
         return settings and (re.findall(rb'"(?:name|language)":\s*"(.*?)"', settings), self.files.get(TOKENIZER_MODEL))
+
+
+@lru_cache(maxsize=2)  # many checkpoints and shards have the same dictionary, and share one list
+def _symbols(dictionary: bytes) -> list[str]:
+    symbols, seen = list(SPECIALS), set(SPECIALS)
+    for number, line in enumerate(
+        io.StringIO(dictionary.decode("utf-8-sig", "surrogateescape"), newline=None), start=1
+    ):
+        entry = _ENTRY.fullmatch(line.rstrip())
+        if entry is None or (entry[1] in seen and not entry[2]):
+            cause = f"Duplicate word {entry[1]!r}" if entry else "no word and count in UTF-8"
+            raise ValueError(f"{cause} on line {number}")
+        symbols.append(entry[1])
+        seen.add(entry[1])
+    return symbols
 
 
 def _why_no_dictionary(folder: Path) -> str:

@@ -16,7 +16,7 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.logging import metrics
 
-from alibi_plugin.checkpoints.reading import settings, stock_position
+from alibi_plugin.checkpoints.reading import read_checkpoint, settings, stock_position
 from alibi_plugin.compat.flags import Rule, at_least
 from alibi_plugin.compat.parsing import our_architecture_for
 from alibi_plugin.devices import check_gpus
@@ -80,7 +80,16 @@ RANGES = [
         "never ends a run with --disable-validation; remove one",
         lambda v, s: v <= 0 or not s.disable_validation,
     ),
-    Rule("ema_seed_model", "is not a file; check the path", lambda v, _: Path(v).is_file()),
+    Rule(
+        "ema_seed_model",
+        "has no EMA weights; give a checkpoint of a run with --store-ema",
+        lambda value, _: "ema" in read_checkpoint(Path(value), verify=False).get("extra_state", {}),
+    ),
+    Rule(
+        "checkpoint_suffix",
+        "would break the names of --keep-best-checkpoints; choose one without an underscore",
+        lambda value, flags: "_" not in value or flags.keep_best_checkpoints <= 0,
+    ),
     Rule(
         "save_dir restore_file finetune_from_model continue_once",
         "is not a local path; copy or mount it",

@@ -9,6 +9,7 @@ from fairseq.data import TokenBlockDataset, data_utils, iterators, plasma_utils
 
 from alibi_plugin.checkpoints.reading import State, settings
 from alibi_plugin.compat.patching import expect
+from alibi_plugin.errors import UserError
 
 expect(iterators.EpochBatchIterator, "ordered_batches", "shuffle_batches(list(self.frozen_batches), self.seed + epoch)")
 expect(iterators.EpochBatchIterator, "_get_iterator_for_epoch", "torch.utils.data.DataLoader(")
@@ -123,6 +124,10 @@ def go_on(batches: Batches, place: dict[str, Any], before: Layout, now: Layout) 
         batches.earlier, batches.disable_shuffling, batches.skip_remainder_batch = earlier, True, False
         batches._frozen_batches = _rest_of_epoch(batches.dataset, place["epoch"], earlier, now)
         place = place | {"shuffle": False}
+    if place.get("iterations_in_epoch", 0) >= len(batches) and place.get("version", 1) > 1:
+        raise UserError(
+            "the checkpoint's place is beyond this epoch's end, so it had other text; add --reset-dataloader"
+        )
     batches.load_state_dict(place)
     return batches
 

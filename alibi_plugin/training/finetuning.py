@@ -23,7 +23,9 @@ def inherit_settings(args: Namespace) -> None:
     if not (getattr(args, "finetune_from_model", None) and hasattr(args, "max_update") and args.data):
         return
     # Once the run has saved, it no longer needs the file that it began from.
-    sources = Path(args.save_dir, f"checkpoint_last{args.checkpoint_suffix}.pt"), Path(args.finetune_from_model)
+    last = Path(args.save_dir, f"checkpoint_last{args.checkpoint_suffix}.pt")
+    restored = [] if args.restore_file == "checkpoint_last.pt" else [Path(args.restore_file)]
+    sources = (*restored, last, Path(args.finetune_from_model))
     if not (path := next(filter(Path.is_file, sources), None)):
         return
     state, vocabulary = reading.read_checkpoint(path, verify=False), Vocabulary.from_folder(shard_folders(args.data)[0])
@@ -38,6 +40,7 @@ def inherit_settings(args: Namespace) -> None:
     inherited = {name: value for name, value in recorded_flags(config).items() if name not in _NOT_INHERITED}
     if getattr(args, "position", "alibi") == config.position:
         inherited |= _method_settings(config, args)
+    args.add_bos_token |= config.add_bos_token
     vars(args).update(inherited | vars(args))
 
 

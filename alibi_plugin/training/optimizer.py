@@ -1,7 +1,6 @@
 """The optimizer's state, saved in full and loaded under the settings that the command types."""
 
 import math
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -32,17 +31,29 @@ def exact_state(optimizer: Any) -> dict[str, Any]:
 def load_state(optimizer: Any, stock_load: Function, new_rate: bool, state: dict[str, Any], overrides: Any) -> None:
     """Only a schedule that has lowered the rate by itself keeps the saved one, and only if there is no `new_rate`."""
     exact, weights = state.get(_EXACT, {}), _master_weights(optimizer)
-    typed: dict[str, Any] = {}
-    with suppress(NotImplementedError):  # a composite optimizer has no settings of its own
-        typed = {name: value for name, value in optimizer.optimizer_config.items() if new_rate or name != "lr"}
+    typed = [
+        {name: group[name] for name in _settings(optimizer, new_rate) if name in group}
+        for group in optimizer.param_groups
+    ]
     state = {key: value for key, value in state.items() if key != _EXACT}
-    stock_load(_in_shapes_of(weights, state) if weights else state, typed | (overrides or {}))
+    stock_load(_in_shapes_of(weights, state) if weights else state)
+    for group, settings in zip(optimizer.param_groups, typed, strict=True):
+        group.update(settings | (overrides or {}))
     if exact.get("scaler") and isinstance(optimizer, optim.AMPOptimizer):
         optimizer.scaler.load_state_dict(exact["scaler"])
     elif exact.get("scaler") and optimizer.scaler:
         vars(optimizer.scaler).update(exact["scaler"])
     if weights and exact.get("weights"):
         _refine(weights, _regrouped(exact["weights"], weights), optimizer.fp16_params[0].dtype)
+
+
+def _settings(optimizer: Any, with_rate: bool) -> set[str]:
+    """The keys of a group of weights that come from flags, and are no state."""
+    try:
+        names = set(optimizer.optimizer_config)
+    except NotImplementedError:  # a composite optimizer has none of its own
+        names = {"lr", "weight_decay", "betas", "eps", "momentum"}
+    return names if with_rate else names - {"lr"}
 
 
 def _master_weights(optimizer: Any) -> list[Tensor]:

@@ -1,9 +1,12 @@
 """Whether a checkpoint is of the run that a command describes, and what differs between the two."""
 
+from argparse import ArgumentParser
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from fairseq.models import ARCH_MODEL_REGISTRY
 
 from alibi_plugin.checkpoints.checkpoint import model_flags
 from alibi_plugin.checkpoints.reading import State, run_record, settings
@@ -43,7 +46,9 @@ def model_changes(state: State, path: Path, cfg: Any, symbols: list[str]) -> Cha
             return _changes(saved.spelt_out(), now.spelt_out()) | _changes(*_output_sizes(state, cfg))
     if old.get("_name") != new.get("_name"):
         return {"arch": (old.get("_name"), new.get("_name"))}
-    return _changes(old, {name: value for name, value in new.items() if name.startswith(("decoder", "adaptive"))})
+    ARCH_MODEL_REGISTRY[new["_name"]].add_args(own := ArgumentParser())  # its settings may hold every other flag too
+    names = {action.dest for action in own._actions if "dropout" not in action.dest}
+    return _changes({name: old.get(name) for name in names}, {name: new.get(name) for name in sorted(names)})
 
 
 def _output_sizes(state: State, cfg: Any) -> tuple[dict[str, int], dict[str, int]]:

@@ -18,7 +18,7 @@ from alibi_plugin.checkpoints.reading import read_checkpoint, run_record, update
 from alibi_plugin.compat.patching import Overlay, expect, replaced
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import METRICS
-from alibi_plugin.output.files import ASIDE, aside_of, only_writer, sync, writing, written_aside
+from alibi_plugin.output.files import ASIDE, LOCK, aside_of, only_writer, sync, writing, written_aside
 from alibi_plugin.training.metrics import write_rows
 from alibi_plugin.training.text import stamp
 
@@ -72,12 +72,14 @@ class SaveFolder:
     def best_checkpoints(self) -> list[Path]:
         return self.checkpoints(_BEST)
 
-    def later_than(self, updates: int) -> list[Path]:
-        """What a run that goes on from there would write over."""
-        return [
-            *(path for path in self.checkpoints(_NUMBERED) if not 0 < _updates(path) <= updates),
-            *self.checkpoints("_last"),
-        ]
+    def later_than(self, epoch: int, updates: int) -> list[Path]:
+        """The numbered checkpoints that a run would write over or delete, if it went on from there."""
+
+        def is_later(path: Path) -> bool:
+            numbers = re.findall(r"\d+", path.stem.removesuffix(self.suffix))
+            return int(numbers[1]) > updates if len(numbers) > 1 else int(numbers[0]) >= epoch
+
+        return list(filter(is_later, self.checkpoints(_NUMBERED)))
 
     def holds(self, path: Path) -> bool:
         return path.parent.resolve() == self.path.resolve()
@@ -85,10 +87,11 @@ class SaveFolder:
     def file_to_restore(self, typed: str) -> Path | None:
         """What --restore-file names, unless that is the last checkpoint here."""
         path = Path(typed).with_stem(Path(typed).stem + self.suffix) if typed.endswith(".pt") else Path(typed)
+        path = Path(typed) if Path(typed).stem.endswith(self.suffix) else path  # fairseq adds the suffix itself
         return None if typed == "checkpoint_last.pt" or (self.holds(path) and path.name == self.last.name) else path
 
     def claimed(self) -> AbstractContextManager[None]:
-        return only_writer(self.path, self._refusal, _SECONDS_FOR_LAST_RUN_TO_END)
+        return only_writer(self.path, self._refusal, _SECONDS_FOR_LAST_RUN_TO_END, LOCK + self.suffix)
 
     def check_unchanged(self) -> None:
         if stamp(self.last) != self.stamp_of_last:
@@ -112,19 +115,17 @@ class SaveFolder:
     def keep_apart(self, paths: list[Path]) -> None:
         """Gives each a name that no run writes. The last one also stays, until its successor is whole."""
         ending = next(f".superseded{n}" for n in count(1) if not any(self.path.glob(f"*.superseded{n}.*")))
+        if further := [path for path in paths if path not in self.best_checkpoints() and _updates(path)]:
+            rows = run_record(read_checkpoint(max(further, key=_updates), verify=False)).rows
+            write_rows(self.metrics.with_stem(self.metrics.stem + ending), rows)
         for path in filter(Path.exists, paths):
             kept = path.with_stem(path.stem + ending)
             if path == self.last:
-                self._keep_metrics(self.metrics.with_stem(self.metrics.stem + ending))
                 with written_aside(kept) as aside:
                     shutil.copyfile(path, aside)
             else:
                 path.rename(kept)
             logger.warning("%s is kept as %s", path, kept.name)
-
-    def _keep_metrics(self, path: Path) -> None:
-        if _updates(self.last):
-            write_rows(path, run_record(read_checkpoint(self.last, verify=False)).rows)
 
 
 def _updates(path: Path) -> int:

@@ -25,6 +25,8 @@ from alibi_plugin.training.validation import measure_of
 
 logger = logging.getLogger(__name__)
 
+_TYING = ("share_decoder_input_output_embed", "tie_adaptive_weights", "tie_adaptive_proj")
+
 
 class Kind(Enum):
     FRESH = "starts afresh"
@@ -43,6 +45,7 @@ class Start:
     path: Path | None = None  # the checkpoint to load
     resets: set[str] = field(default_factory=set)  # of RESETS: what is not taken from it
     updates: int = 0
+    epoch: int = 1
     record: RunRecord = field(default_factory=RunRecord)
     changes: Changes = field(default_factory=dict)  # between that checkpoint's settings and the command's
     layout: Layout | None = None  # of its epoch
@@ -73,7 +76,7 @@ def choose_start(cfg: Any) -> Start:
     """docs/runs.md has this as a table."""
     vocabulary, folder = shared_vocabulary(cfg.task.data), SaveFolder.of(cfg)
     restore = folder.file_to_restore(cfg.checkpoint.restore_file)
-    last = _read_last(folder, can_do_without=restore is not None)
+    last = _read_last(folder, can_do_without=restore is not None and folder.holds(restore))
     if last:
         _check_words(last, folder.last, vocabulary)
         text = Text(cfg, len(vocabulary.symbols), run_record(last).hashes)
@@ -93,8 +96,9 @@ def choose_start(cfg: Any) -> Start:
     _note_origins(start, run_record(last or state) if kind in (Kind.RESUME, Kind.STEP_BACK) else RunRecord())
     _complete_record(start, cfg)
     _choose_best(start, cfg)
-    if kind == Kind.STEP_BACK:
-        start.later_work = folder.later_than(start.updates)
+    if start.finished and kind != Kind.RESUME:
+        raise UserError(f"{path} has already reached {start.finished}, so nothing would be trained; raise that limit")
+    start.later_work = folder.later_than(start.epoch, start.updates) + [folder.last] * (kind == Kind.STEP_BACK)
     return start
 
 
@@ -103,11 +107,12 @@ def _with_last(record: RunRecord, restore: Path | None, folder: SaveFolder, flag
     if (typed := flags.finetune_from_model) and not _is_origin(Path(typed), record.finetuned_from, text):
         before = (record.finetuned_from or {}).get("name")
         raise UserError(
-            f"{folder.last} is another run (--finetune-from-model {before} → {typed}); drop that flag to resume it, "
-            f"choose a new --save-dir, or {new_run_from(folder.last)}"
+            f"{folder.last} is another run (--finetune-from-model {before} → {typed}); repeat its own command to "
+            f"resume it, choose a new --save-dir, or {new_run_from(folder.last)}"
         )
     if restore and not _is_origin(restore, record.restored_from, text):
-        return Kind.STEP_BACK, _existing(restore, "--restore-file"), resets
+        was_done = set(record.resets) if folder.holds(restore) else set()  # when the run began
+        return Kind.STEP_BACK, _existing(restore, "--restore-file"), resets - was_done
     resets -= set(record.resets)  # the same command again does not reset again
     return Kind.STEP_BACK if "reset_optimizer" in resets else Kind.RESUME, folder.last, resets
 
@@ -116,7 +121,8 @@ def _without_last(restore: Path | None, folder: SaveFolder, cfg: Any) -> _Choice
     flags = cfg.checkpoint
     resets = {name for name in RESETS if flags[name]}
     if folder.checkpoints() and not flags.no_save:
-        return Kind.STEP_BACK, _one_of_the_checkpoints(restore, folder, flags), resets
+        path = _one_of_the_checkpoints(restore, folder, flags)
+        return Kind.STEP_BACK, path, resets - set(run_record(read_checkpoint(path, verify=False)).resets)
     if flags.finetune_from_model:
         if resets or restore or flags.continue_once:
             other = flag(min(resets, default="restore_file" if restore else "continue_once"))
@@ -147,7 +153,7 @@ def _read_last(folder: SaveFolder, can_do_without: bool) -> State:
     """Empty if there is none."""
     try:
         return read_checkpoint(folder.last, verify=False) if folder.last.exists() else {}
-    except UserError:  # a step back is the remedy for a damaged one
+    except UserError:  # a step back to another of the folder's checkpoints is the remedy for a damaged one
         if can_do_without:
             return {}
         raise
@@ -155,12 +161,12 @@ def _read_last(folder: SaveFolder, can_do_without: bool) -> State:
 
 def _existing(path: Path, option: str) -> Path:
     if not path.is_file():
-        raise UserError(f"{option} {path} does not exist; correct it, or drop it to train from scratch")
+        raise UserError(f"{option} {path} does not exist; correct it, or drop it")
     return path
 
 
 def _one_of_the_checkpoints(restore: Path | None, folder: SaveFolder, flags: Any) -> Path:
-    if restore and (folder.holds(restore) or folder.last.exists()):
+    if restore and folder.holds(restore):
         return _existing(restore, "--restore-file")
     if flags.finetune_from_model and folder.holds(Path(flags.finetune_from_model)):
         raise UserError(
@@ -196,7 +202,10 @@ def _is_origin(path: Path, origin: Origin | None, text: Text) -> bool:
         return has_name
     has_content = text.file_sha256(path) == origin["sha256"]
     if has_name and not has_content:
-        logger.warning("%s has changed since this run started from it, and is not read again", path)
+        logger.warning(
+            "%s has changed since this run started from it, and is not read; to start from it, rename it",
+            path,
+        )
     return has_name or has_content
 
 
@@ -212,14 +221,22 @@ def _take_over(start: Start, state: State, path: Path, cfg: Any, vocabulary: Voc
         keeps_count = start.kind == Kind.RESUME or saved.train_text is not None
         lost = "its moments start" if keeps_count else "its moments, the updates and their schedule start"
         logger.warning("%s has no optimizer state, so %s again from 0", path, lost)
-    if same_run.text_change(state, start.text):
+    if saved.train_text not in (None, start.text.train_sha256) and "reset_dataloader" not in start.resets:
+        logger.warning("%s was trained on other text, so the run begins at epoch 1, with the first shard", path)
         start.resets.add("reset_dataloader")
+    if "reset_dataloader" not in start.resets:
+        start.epoch = extra.get("train_iterator", {}).get("epoch", 1)
 
     start.changes = same_run.model_changes(state, path, cfg, vocabulary.symbols)
+    if tied := [name for name in _TYING if start.changes.get(name) == (False, True)]:
+        raise UserError(
+            f"{path} has separate input and output weights, and tying them would lose one; drop {flag(tied[0])}"
+        )
     start.layout = Layout.of(state, cuts=saved.train_text is not None)
     start.record = RunRecord(lengths=saved.lengths)
     if not keeps_count:
         start.resets |= {"reset_optimizer", "reset_lr_scheduler", "reset_meters"}
+        start.finished = why_finished(cfg, 0, start.epoch, 0, {})
         return
     start.changes |= same_run.training_changes(state, cfg)
     start.updates, start.has_average = updates_of(state), "ema" in extra
@@ -233,9 +250,8 @@ def _take_over(start: Start, state: State, path: Path, cfg: Any, vocabulary: Voc
         start.record = replace(saved, patience=saved.patience if is_comparable else {})
     if start.kind == Kind.RESUME and is_comparable:
         start.best = extra.get("best")
-    epoch = 1 if "reset_dataloader" in start.resets else extra.get("train_iterator", {}).get("epoch", 1)
     seconds = float(extra.get("previous_training_time", 0))
-    start.finished = why_finished(cfg, start.updates, epoch, seconds, start.record.patience)
+    start.finished = why_finished(cfg, start.updates, start.epoch, seconds, start.record.patience)
     if start.finished:
         read_checkpoint(path)  # a run that trains has its checksums verified as fairseq loads it
 

@@ -44,7 +44,8 @@ class Timing:
         cfg, epochs = parsed(words), int(plan.updates / plan.updates_an_epoch)
         saves = _multiples(cfg.checkpoint.save_interval_updates, plan.updates)
         validations = saves | _multiples(cfg.dataset.validate_interval_updates, plan.updates)
-        seconds = plan.updates * self.seconds_an_update
+        batches = cfg.optimization.update_freq  # by epoch. The first was timed, and the last holds from then on.
+        seconds = plan.updates * self.seconds_an_update * batches[-1] / batches[0]
         seconds += (len(saves) + epochs // cfg.checkpoint.save_interval) * self.seconds_a_save
         seconds += (len(validations) + epochs // cfg.dataset.validate_interval) * self.seconds_a_validation
         return min(seconds / 3600, cfg.optimization.stop_time_hours or seconds)
@@ -95,6 +96,9 @@ class _TimedRun(Run):
     def begin(self) -> None:
         self.try_validation()
         self.cfg.dataset.disable_validation = True
+
+    def save(self, flags: Any, loss: float | None) -> None:
+        """fairseq would make the save folder even under --no-save."""
 
     def between_updates(self) -> None:
         if self.trainer.get_num_updates() >= self.updates:

@@ -17,6 +17,8 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 
 
 def sdpa_attention(call: Call) -> Tensor:
+    if call.scale is not None and call.scale <= 0:  # torch takes its square root
+        call = call._replace(q=call.q * call.scale, scale=1.0)
     q, k, v = call[:3]
     if call.is_plain and not (call.dropout and q.is_cpu):  # for which the CPU's kernel builds every score
         grouped = k.size(1) < q.size(1)

@@ -5,11 +5,11 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any
 
-from alibi_plugin.evaluation.summary import Curve, Value
 from alibi_plugin.output import charts
 from alibi_plugin.output.files import write_bytes
 from alibi_plugin.output.table_files import as_csv, as_latex, as_markdown
 from alibi_plugin.output.tables import number
+from alibi_plugin.reporting.aggregate import Curve, Value
 
 Curves = Mapping[str, Curve]
 
@@ -21,7 +21,9 @@ _STYLE |= {"savefig.dpi": 300, "svg.fonttype": "path"}
 
 def caption(curves: Curves, quantity: str) -> str:
     averages = any(value and value.seeds > 1 for curve in curves.values() for value in curve.values())
-    return f"{quantity.capitalize()} by length in tokens" + (": mean ± 95% interval over seeds." if averages else ".")
+    text = f"{quantity.capitalize()} by length in tokens" + (": mean ± 95% interval over seeds." if averages else ".")
+    apart = " Rows with different letters have different texts or tokenizers, and can't be compared."
+    return text + apart * any(" [text B]" in label for label in curves)
 
 
 def table(curves: Curves) -> list[list[str]]:

@@ -11,7 +11,8 @@ import numpy as np
 from alibi_plugin.evaluation.jobs import Job
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
-from alibi_plugin.output.files import printable, write_bytes, write_findings, written_aside
+from alibi_plugin.output.files import write_bytes, write_findings, written_aside
+from alibi_plugin.output.names import short_name
 from alibi_plugin.output.table_files import as_csv
 
 Scored = list[tuple[Result, Job]]
@@ -65,7 +66,7 @@ def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[s
             "length": row.length,
             "mode": row.mode,
             "document": number,
-            "name": printable(name),
+            "name": short_name(name) if name else "",
             "first_token": start,
             "tokens": stop - start,
             "nll": total / (stop - start),

@@ -1,70 +1,21 @@
-"""Results as a table and as plots."""
+"""The plots of `eval`, `context` and `compare`."""
 
 from __future__ import annotations
 
-import logging
 import math
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
+from alibi_plugin.evaluation.context import ContextResult, change
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.output import charts
-from alibi_plugin.output.tables import interval, number, print_table
+from alibi_plugin.reporting.aggregate import count_texts, grouped
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-logger = logging.getLogger(__name__)
-
-Key = TypeVar("Key", bound=Hashable)
 Series = Mapping[str, Sequence[Result]]  # by label; rows of one length are seeds, and are averaged
-
-
-def print_results(results: list[Result]) -> None:
-    print_table([_cells(result) for result in results], text_columns=2)
-    warn_of_notes(results)
-
-
-def warn_of_notes(results: Sequence[Result]) -> None:
-    for text in dict.fromkeys(result.cache["chosen_on"] for result in results if result.cache):
-        if text:
-            logger.info("the cache's sharpness and share were chosen on %s", text)
-    for note in dict.fromkeys(result.note for result in results if result.note):
-        logger.warning("%s", note)
-
-
-def _cells(result: Result) -> dict[str, str]:
-    return {
-        "checkpoint": result.checkpoint,
-        "position": result.method,
-        "trained": result.trained_at * bool(result.train_length),
-        "length": f"{result.length}{' (beyond the text)' * result.beyond_text}",
-        "stride": str(result.stride or "stream"),
-        "tokens": number(result.tokens or None, 0),
-        "perplexity": number(result.perplexity) or "n/a",
-        "95% interval": interval(result.interval, 1),
-        "÷ first": number(result.ratio_to_first, 3),
-        "paired 95%": interval(result.ratio_interval, 3),
-        "per word": number(result.word_perplexity, 1),
-        "bits/byte": number(result.bits_per_byte, 3),
-        "unknown": f"{result.unknown_rate:.2%}" if result.unknown_rate else "",
-        "cache": cache_cell(result),
-        "tokens/s": number(result.tokens_per_second, 0),
-    }
-
-
-def cache_cell(result: Result) -> str:
-    """As --cache-settings takes them."""
-    return "{sharpness:g},{share:g}".format(**result.cache) if result.cache else ""
-
-
-def grouped(results: Iterable[Row], label: Callable[[Row], Key]) -> dict[Key, list[Row]]:
-    series: dict[Key, list[Row]] = defaultdict(list)
-    for result in results:
-        series[label(result)].append(result)
-    return series
 
 
 def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
@@ -79,8 +30,9 @@ def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
 def plot_perplexity(series: Series, path: Path) -> None:
     """In bits per byte instead, where the models' tokens differ."""
     rows = [row for each in series.values() for row in each]
-    scored = [row for row in rows if row.tokens]
-    in_bits = len({row.data_sha256 for row in scored}) > 1 and all(row.bits_per_byte for row in scored)
+    tokens_differ = count_texts(rows, per_token=True) > 1
+    in_bits = tokens_differ and all(row.bits_per_byte for row in rows if row.tokens)
+    advice = "not comparable: the tokens differ" if tokens_differ and not in_bits else "lower is better"
     with charts.chart(path) as (axes,):
         for index, (label, each) in enumerate(series.items()):
             (_draw_bits if in_bits else draw_perplexity)(axes, each, index, label)
@@ -88,7 +40,7 @@ def plot_perplexity(series: Series, path: Path) -> None:
             axes.axvline(length, color="grey", linestyle=":")
         modes = " and ".join(sorted({row.mode for row in rows}))
         charts.log_x(axes, (row.length for row in rows), f"window length in tokens ({modes})")
-        charts.wide_range_y(axes, f"{'bits per byte' if in_bits else 'perplexity'} (lower is better)")
+        charts.wide_range_y(axes, f"{'bits per byte' if in_bits else 'perplexity'} ({advice})")
         charts.legend_beside(axes)
 
 
@@ -124,3 +76,35 @@ def draw_loss_by_position(axes: Axes, series: Series) -> None:
             edges += [each["last"] for each in bins]
     charts.log_x(axes, edges, "position in the window (each point: from the previous one up to here)")
     axes.set_ylabel("loss in nats per token")
+
+
+def plot_context(series: Mapping[str, Sequence[ContextResult]], path: Path) -> None:
+    rows = [row for each in series.values() for row in each if row.tokens]
+    with charts.chart(path, panels=2, rows=2, size=(10.5, 7.6)) as (same, by_position, bigrams, span):
+        for index, (label, each) in enumerate(series.items()):
+            charts.draw_curve(same, _points(each, "gain", change), index, label)
+            charts.draw_curve(same, _points(each, "control_gain", change), index, linestyle=":")
+            charts.draw_curve(bigrams, _points(each, "far_bigram_gain"), index)
+            charts.draw_curve(span, _points(each, "repeat_gain", along="repeat_gap"), index)
+        draw_loss_by_position(by_position, series)
+        same.set(title="The same targets (dotted: the control)", ylabel="change in perplexity, %")
+        by_position.set(title="Loss by position", xlabel="position in the longest window")
+        shortest = min(row.length for row in rows)
+        bigrams.set(title=f"Targets whose bigram was last over {shortest} tokens back", ylabel="nats gained")
+        span.set(title="A repeated span", ylabel="nats gained over a new span")
+        for axes in (same, bigrams):
+            charts.log_x(axes, (row.length for row in rows), "tokens of context")
+        charts.log_x(span, (row.repeat_gap or 1 for row in rows), "tokens between the two")
+        for axes in (same, bigrams, span):
+            axes.axhline(0, color="grey", linewidth=0.8)
+        charts.legend_below(same)
+
+
+def _points(
+    rows: Sequence[ContextResult], name: str, scaled: Callable[[float], float] = float, along: str = "length"
+) -> list[charts.Point]:
+    measured = [row for row in rows if getattr(row, name) is not None]
+    return [
+        (getattr(row, along), scaled(getattr(row, name)), [*map(scaled, getattr(row, f"{name}_interval") or ())])
+        for row in measured
+    ]

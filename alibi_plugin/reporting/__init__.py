@@ -1,0 +1,1 @@
+"""From rows of results to tables, plots and files, for `eval`, `context`, `compare`, `demo` and `report`."""
