@@ -132,12 +132,10 @@ def test_the_interval_covers_the_truth_for_losses_that_are_alike_within_articles
 
 
 @needs_shared
-@pytest.mark.parametrize("corpus_name", ["wikitext-2", "novels"])
-def test_intervals_cover_90_percent_of_stretches_of_real_text(corpus_name):
+@pytest.mark.parametrize("name", ["wikitext-2/wiki.valid.tokens", "wikitext-2/wiki.test.tokens", "novels/158_emma.txt"])
+def test_intervals_cover_90_percent_of_stretches_of_real_text(name):
     """The losses are those of word counts, which vary with the subject as a model's do."""
-    files = sorted((SHARED / corpus_name).glob("*valid*" if corpus_name == "wikitext-2" else "1400*"))
-    files += sorted((SHARED / corpus_name).glob("*test*")) if corpus_name == "wikitext-2" else []
-    words = re.findall(r"\w+|\S", "".join(path.read_text() for path in files))
+    words = re.findall(r"\w+|\S", (SHARED / name).read_text())
     _, ids, counts = np.unique(words, return_inverse=True, return_counts=True)
     losses = -np.log(counts[ids] / len(ids))
     for size in (5000, 20_000, 100_000, 140_000):

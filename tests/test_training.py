@@ -337,7 +337,9 @@ def test_timing_makes_real_updates_writes_nothing_and_counts_the_validations(cor
         np.mean([(x != 1).sum() for x in batches[1:]])
     )
     each_save = found["seconds_a_validation"] + found["seconds_a_save"]
-    assert found["hours"] * 3600 == pytest.approx(1000 * found["seconds_an_update"] + (10 + 1000 // 4) * each_save)
+    assert found["hours"] * 3600 == pytest.approx(
+        1000 * found["seconds_an_update"] + (10 + 1000 // found["updates_an_epoch"]) * each_save
+    )
     assert re.search(r"tokens a second\n.*GB at the peak.*\n.*hours", capsys.readouterr().out)
 
 
