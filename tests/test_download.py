@@ -141,7 +141,8 @@ def test_wikitext_103_is_checked_against_its_hashes(server, tmp_path, capsys):
 
 
 def test_bookcorpus_lists_its_shards_and_says_which_copy_it_is(server, tmp_path, monkeypatch, caplog):
-    monkeypatch.setitem(hub.CORPORA, "bookcorpus", replace(hub.CORPORA["bookcorpus"], rows={"train": 6}))
+    small = {"rows": {"train": 6}, "first_file": "train-00000-of-00002-0abc.parquet"}
+    monkeypatch.setitem(hub.CORPORA, "bookcorpus", replace(hub.CORPORA["bookcorpus"], **small))
     server.files = {"README.md": b"card"} | {
         f"data/train-0000{shard}-of-00002-{shard}abc.parquet": as_parquet(
             text=[chain_text(9, 3 * shard + book) + "\0" for book in range(3)]
@@ -154,6 +155,17 @@ def test_bookcorpus_lists_its_shards_and_says_which_copy_it_is(server, tmp_path,
     assert text_of(tmp_path / "out", "valid") in [chain_text(9, book) for book in range(6)]
     assert "README.md" not in server.fetched
     assert all(words in caplog.text for words in ("withdrawn", "lucadiliello/bookcorpusopen", "not the paper's"))
+
+
+def test_a_new_upload_of_bookcorpus_is_refused(server, tmp_path, capsys):
+    server.files["data/train-00000-of-00001-1abc.parquet"] = as_parquet(text=["a"] * 17_868)
+    assert "its text has changed" in refusal(capsys, "prepare bookcorpus --destdir", tmp_path / "out")
+
+
+def test_a_download_that_changed_in_the_cache_is_refused(wikitext, tmp_path, capsys):
+    (valid,) = hub.fetch_corpus("wikitext-2")["valid"]
+    valid.write_bytes(as_parquet(text=[" other \n"] * 3760))
+    assert "does not have its published SHA-256" in refusal(capsys, "prepare wikitext-2 --destdir", tmp_path / "out")
 
 
 def test_berts_vocabulary_is_checked_too(server, texts, tmp_path, capsys):

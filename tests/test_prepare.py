@@ -1,6 +1,9 @@
 import hashlib
 import json
+import random
+import shutil
 import subprocess
+import tarfile
 import time
 from pathlib import Path
 
@@ -56,7 +59,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
     monkeypatch.setattr(spool, "_LOOK_AHEAD", 64)
     odd = "\n \t\n<unk> a </s> <s> b\u00a0c\u2028d\x0ce\u200bf madeupword0000 #fairseq:overwrite\r\n"
     for seed, split in enumerate(("train", "valid", "test")):
-        long_line = chain_text(40, 9).replace("\n", " ")
+        long_line = chain_text(40, 9 + seed).replace("\n", " ")
         (tmp_path / split).write_text(f"{chain_text(60, seed, 70 + seed)}{odd}{long_line}\nlast{seed}", newline="")
     train, valid, test = (tmp_path / split for split in ("train", "valid", "test"))
     stock_preprocess(
@@ -110,49 +113,31 @@ def test_whole_books_are_held_out_by_seed(books, tmp_path, form):
     (tmp_path / "books.jsonl").write_text(
         "".join(json.dumps({"text": path.read_text()}) + "\n" for path in sorted(books.iterdir()))
     )
+    vocabulary = wordpiece_vocabulary(tmp_path / "v.txt")
 
     def held_out(seed, name):
-        alibi_lm(
-            "prepare",
-            source,
-            "--tokenizer none --holdout 0.2 --seed",
-            seed,
-            "--srcdict",
-            tmp_path / "all/dict.txt",
-            "--destdir",
-            tmp_path / name,
-        )
+        out = tmp_path / name
+        alibi_lm("prepare", source, "--holdout 0.2 --seed", seed, "--tokenizer-model", vocabulary, "--destdir", out)
         return [
-            {word for word in text_of(tmp_path / name, split).split() if "book" in word}
-            for split in ("train", "valid", "test")
+            {word for word in text_of(out, split).split() if "book" in word} for split in ("train", "valid", "test")
         ]
 
-    alibi_lm("prepare", books, "--valid", books, "--tokenizer none --destdir", tmp_path / "all")
     splits = held_out(1, "a")
-    assert list(map(len, splits)) == [6, 2, 2]
-    assert len(set().union(*splits)) == 10
+    assert all(splits)
+    assert sum(map(len, splits)) == len(set().union(*splits)) == 10
     assert held_out(1, "b") == splits != held_out(2, "c")
-
-
-def test_very_many_rows_are_held_out_in_runs(tmp_path, monkeypatch):
-    monkeypatch.setattr(spool, "_MAX_UNITS", 16)
-    (tmp_path / "rows.jsonl").write_text('{"text": "a b\\nc"}\n' * 1000)
-    alibi_lm("prepare", tmp_path / "rows.jsonl", "--tokenizer none --destdir", tmp_path / "out")
-    rows = [text_of(tmp_path / "out", split).split("a b\nc\n") for split in ("train", "valid", "test")]
-    assert {piece for split in rows for piece in split} == {""}
-    assert sum(len(split) - 1 for split in rows) == 1000
 
 
 @pytest.mark.parametrize("line_end", ["\n", " "], ids=["lines", "one line"])
 def test_a_share_of_a_single_file_is_held_out_without_losing_a_word(tmp_path, line_end):
-    words = [f"w{number % 50}" for number in range(200_000)]
+    words = random.Random(0).choices([f"w{number}" for number in range(50)], k=200_000)
     (tmp_path / "text").write_text(
         "".join(word + (" " if index % 10 else line_end) for index, word in enumerate(words))
     )
     alibi_lm("prepare", tmp_path / "text", "--tokenizer none --destdir", tmp_path / "out")
     train, valid, test = (text_of(tmp_path / "out", split).split() for split in ("train", "valid", "test"))
     assert sorted(train + valid + test) == sorted(words)
-    assert 0.01 < len(valid) / len(words) < 0.1
+    assert 0.008 < len(valid) / len(words) < 0.1
 
 
 def test_a_valid_file_inside_the_source_folder_is_not_trained_on(books, tmp_path):
@@ -166,7 +151,7 @@ def test_a_corpus_beside_small_files_is_not_held_out_whole(tmp_path):
         (tmp_path / "in" / name).write_text(chain_text(lines, seed=lines))
     for seed in range(4):
         alibi_lm("prepare", tmp_path / "in", "--tokenizer none --overwrite --seed", seed, "--destdir", tmp_path / "out")
-        assert 1880 < read_manifest(tmp_path / "out")["splits"]["train"]["lines"] < 1960
+        assert 1800 < read_manifest(tmp_path / "out")["splits"]["train"]["lines"] < 1980
 
 
 @pytest.mark.parametrize("pattern", ["{}/part.txt", "books_{}.txt", "{}-00000-of-00001.txt"])
@@ -191,7 +176,8 @@ def test_copies_other_formats_and_the_destination_are_not_read_as_books(books, t
 
 def test_srcdict_keeps_the_choice_not_to_unwrap(tmp_path):
     (tmp_path / "book").write_text(WRAPPED)
-    text = [tmp_path / "book", "--valid", tmp_path / "book"]
+    (tmp_path / "other").write_text(WRAPPED.replace(" the ", " a "))
+    text = [tmp_path / "book", "--valid", tmp_path / "other"]
     alibi_lm("prepare", *text, "--tokenizer moses --unwrap no --destdir", tmp_path / "a")
     alibi_lm("prepare", *text, "--srcdict", tmp_path / "a/dict.txt", "--destdir", tmp_path / "b")
     assert_same_files(tmp_path / "a", tmp_path / "b", ["valid.bin"])
@@ -261,6 +247,47 @@ def test_srcdict_brings_its_tokenizer_and_a_model_can_be_given(books, tmp_path):
     )
     assert_same_files(tmp_path / "a", tmp_path / "b", [*BINARIES, "tokenizer.model"])
     assert_same_files(tmp_path / "a", tmp_path / "c", [*BINARIES, "tokenizer.model"])
+
+
+def test_a_dictionary_that_does_not_fit_the_text_is_refused(texts, tmp_path, capsys):
+    alibi_lm("prepare", texts, "--vocab-size 400 --destdir", tmp_path / "a")
+    (tmp_path / "dict.txt").write_bytes((tmp_path / "a/dict.txt").read_bytes())
+    again = ["--srcdict", tmp_path / "dict.txt", "--destdir", tmp_path / "b"]
+    assert "lists subwords, but has no tokenizer" in refusal(capsys, "prepare", texts, *again)
+    alibi_lm("prepare", texts, "--tokenizer-model", tmp_path / "a/tokenizer.model", *again)
+    assert_same_files(tmp_path / "a", tmp_path / "b")
+    (tmp_path / "dict.txt").write_text("w1 9\nw2 9\n")
+    assert "of the train split is unknown" in refusal(capsys, "prepare", texts, "--overwrite", *again)
+
+
+def test_text_that_is_already_in_subwords_needs_no_tokenizer(tmp_path):
+    (tmp_path / "dict.txt").write_text("▁the 2\n▁bar 1\nge 1\n")
+    (text := tmp_path / "text").write_text("▁the ▁bar ge ▁new\n")
+    alibi_lm("prepare", text, "--valid", text, "--srcdict", tmp_path / "dict.txt", "--destdir", tmp_path / "out")
+    assert list(read_manifest(tmp_path / "out")["splits"]) == ["valid"]
+    assert text_of(tmp_path / "out", "valid") == "▁the ▁bar ge <unk>\n"
+
+
+def test_no_file_of_a_corpus_holds_a_folders_name(texts, tmp_path):
+    (home := tmp_path / "private_name").mkdir()
+    (home / "a.txt").write_text(chain_text(200))
+    with tarfile.open(home / "b.tar", "w") as archive:
+        archive.add(shutil.copy(texts / "test.txt", tmp_path / "b.txt"), "/home/private_name/b.txt")
+    alibi_lm("prepare", home, "--vocab-size 100 --shards 2 --destdir", out := tmp_path / "out")
+    assert not [path for path in out.rglob("*") if path.is_file() and b"private_name" in path.read_bytes()]
+    assert {each["path"] for each in read_manifest(out)["sources"]} == {"a.txt", "b.tar"}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    ["[" * 100_000, "[]", {"format_version": "1"}, {"shards": [1]}, {"shards": "ab"}, {"splits": []}]
+    + [{"splits": {"valid": counts}} for counts in (7, {"tokens": 9}, {"tokens": 9, "words": "9", "bytes": 9})],
+    ids=lambda edit: str(edit)[:30],
+)
+def test_an_edited_manifest_is_refused_by_name(corpus, tmp_path, edit):
+    (tmp_path / "manifest.json").write_text(edit if isinstance(edit, str) else json.dumps(read_manifest(corpus) | edit))
+    with pytest.raises(alibi_plugin.UserError, match=r"manifest\.json is damaged"):
+        read_manifest(tmp_path)
 
 
 def test_sentencepiece_never_sees_held_out_text_and_spells_what_is_new(books, tmp_path):
@@ -334,6 +361,7 @@ def test_a_second_run_into_the_same_folder_is_refused(texts, tmp_path, capsys):
 
 def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
     out, large = (["--tokenizer none --overwrite --workers 2 --destdir", tmp_path / "out"], tmp_path / "large.txt")
+    out += ["--valid", texts / "test.txt"]
     large.write_text(chain_text(1000) * 150)
     alibi_lm("prepare", texts, *out)
     old = contents(tmp_path / "out")
@@ -346,7 +374,7 @@ def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
     assert process.returncode == -9
     assert contents(tmp_path / "out") == old
     alibi_lm("prepare", large, *out)
-    assert read_manifest(tmp_path / "out")["splits"]["train"]["lines"] > 140_000
+    assert read_manifest(tmp_path / "out")["splits"]["train"]["lines"] == 150_000
     assert sorted(path.name for path in tmp_path.iterdir()) == ["large.txt", "out"]
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import random
 import re
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -51,7 +52,7 @@ def rows(texts):
 
 
 @given(
-    st.sampled_from(["", "wiki.", "c4-", "my books_", "en_", "test_corpus.", "data/", "2024/news-"]),
+    st.sampled_from(["", "wiki.", "c4-", "my books_", "en_", "test_corpus/", "data/", "2024/news-"]),
     st.sampled_from(
         [
             "",
@@ -79,52 +80,183 @@ def test_split_names_as_people_write_them(prefix, suffix, ending, case, data):
 @pytest.mark.parametrize(
     ("names", "splits"),
     [
-        ("night_train.txt acid_test.txt emma.txt", [None] * 3),
-        ("night_train.txt night_train_2.txt", [None] * 2),
-        ("train_to_busan.txt test_of_courage.txt trains.txt contest.txt valley.txt", [None] * 5),
-        ("books_train.txt books_test.txt night_train.txt", ["train", "test", None]),
-        ("train/acid_test.txt val/night_train.txt", ["train", "valid"]),
+        ("night_train.txt night_train_2.txt emma.txt", ["train"] * 3),
+        ("trains.txt contest.txt valley.txt devil.txt testament.txt holden.txt doctest.py", ["train"] * 7),
+        ("books_train.txt books_test.txt night_train.txt", ["train", "test", "train"]),
+        ("train_eng.txt train_deu.txt dev_eng.txt", ["train", "train", "valid"]),
+        ("emma.txt val.en test-00000-of-00002.parquet", ["train", "valid", "test"]),
+        ("training_data/train.txt training_data/valid.txt", ["train", "valid"]),
+        ("dev-notes/a.txt dev-notes/b.txt", ["train", "train"]),
+        ("valid/a.txt valid/b.txt", ["valid", "valid"]),
         ("trainset.txt valset.txt testdata.txt", ["train", "valid", "test"]),
         ("corpus.train corpus.dev myTrain.txt myTest.txt", ["train", "valid", "train", "test"]),
     ],
 )
-def test_a_title_is_not_a_split(names, splits):
+def test_names_that_are_clear(names, splits):
     assert splits_named(names.split()) == splits
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "notes.txt train.txt valid.txt",
+        "corpus_test.txt corpus.txt",
+        "wiki_eval.txt wiki_train.txt",
+        "eval.txt corpus.txt",
+        "Held-out.txt corpus.txt",
+        "holdout/a.txt b.txt",
+        "newstest2014.txt corpus.txt",
+        "mytest.txt train.txt",
+        "wikivalid.txt wikitrain.txt",
+        "my_val/x.txt y.txt",
+        "eng.testa eng.train",
+        "train_heldout.txt train.txt",
+        "train/valid.txt train/a.txt test/b.txt",
+    ],
+)
+def test_the_first_of_these_names_is_refused_as_unclear(names):
+    with pytest.raises(UserError, match=f"the split of {names.split()[0]} is unclear"):
+        splits_named(names.split())
+
+
+def test_a_title_can_be_trained_on_when_asked(tmp_path):
+    manifest = prepared(tmp_path, {"acid_test.txt": chain_text(50), "emma.txt": chain_text(50, 1)}, "--ignore-names")
+    assert manifest["files"]["train"] == ["acid_test.txt", "emma.txt"]
 
 
 def test_each_file_is_said_and_recorded_to_go_to_its_split(tmp_path, caplog):
     manifest = prepared(tmp_path, {"a.txt": "one\n", "night_train.txt": "two\n", "val.txt": "three\n"})
     assert [text_of(tmp_path / "out", split) for split in manifest["splits"]] == ["one\ntwo\n", "<unk>\n"]
-    names = {split: [Path(name).name for name in each] for split, each in manifest["files"].items()}
-    assert names == {"train": ["a.txt", "night_train.txt"], "valid": ["val.txt"]}
+    assert manifest["files"] == {"train": ["a.txt", "night_train.txt"], "valid": ["val.txt"]}
     assert f"valid comes from {tmp_path}/in/val.txt" in caplog.text
 
 
+def words_in(folder, split):
+    """Each word of `unique_text` has one place, so a held-out word is known only if train has a copy."""
+    return set(text_of(folder, split).split()) - {"<unk>"}
+
+
+def unique_text(name, lines, words=9):
+    draw = random.Random(name)
+    return "".join(draw.randbytes(4 * words).hex(" ", 4) + "\n" for _ in range(lines))
+
+
+BOOK, VERSE = unique_text("book", 300), unique_text("verse", 900, words=2)
+COPIES = {
+    "the same file": (BOOK, BOOK),
+    "its tail": (BOOK, BOOK[-2000:]),
+    "its tail, among new text": (BOOK, BOOK[-2000:] + unique_text("new", 200)),
+    "other line ends and indents": (BOOK, BOOK[-2000:].replace("\n", " \r\n\t")),
+    "lines in another order": (BOOK, "".join(BOOK.splitlines(keepends=True)[::-9])),
+    "other line breaks": (BOOK, textwrap.fill(BOOK[-4000:], 60)),
+    "short lines": (VERSE, VERSE[-2000:]),
+    "part of one long line": (BOOK.replace("\n", " "), BOOK.replace("\n", " ")[-2000:]),
+}
+
+
+@pytest.mark.parametrize("copy", COPIES)
+@pytest.mark.parametrize("split", ["valid", "test"])
+def test_a_named_split_that_train_repeats_is_refused(tmp_path, capsys, copy, split):
+    for name, text in zip(("train", split), COPIES[copy], strict=True):
+        (tmp_path / f"{name}.txt").write_text(text)
+    line = refusal(capsys, "prepare", tmp_path, "--tokenizer none --destdir", tmp_path / "out")
+    assert re.search(rf"has copies of \d+% of the {split} split", line)
+
+
+def test_named_splits_keep_the_little_that_they_share(tmp_path, caplog):
+    header = "Licensed under the terms that stand at the top of each of these files\n"
+    texts = {name: "".join(header + unique_text(f"{name}{n}", 4) for n in range(30)) for name in ("train", "valid")}
+    manifest = prepared(tmp_path, texts)
+    assert text_of(tmp_path / "out", "train") == texts["train"]
+    assert manifest["splits"]["valid"]["lines"] == 150
+    assert "of the valid split also occurs in the training text" in caplog.text
+
+
+CHAPTERS = {f"{number}.txt": unique_text(f"chapter{number}", 20) for number in range(50)}
+WHOLE = "".join(CHAPTERS.values())
+
+
+@pytest.mark.parametrize("flags", ["", "--mark-documents"])
 @pytest.mark.parametrize(
-    "other", ["notes.txt valid.txt", "wiki_val.txt", "eval.txt", "Held-out.txt", "newstest2014.txt", "my_val/x.txt"]
+    "files",
+    [
+        CHAPTERS | {"whole.txt": WHOLE},
+        CHAPTERS | {f"again{name}": f"{text}\n" for name, text in CHAPTERS.items()},
+        {"rows.jsonl": rows(f"{line}{end}" for end in ("", " ") for line in WHOLE.splitlines())},
+    ],
+    ids=["chapters and book", "editions", "rows"],
 )
-def test_a_file_of_unclear_split_is_refused(tmp_path, capsys, other):
-    for name in ("train.txt", *other.split()):
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(name)
-    assert f"{other.split()[0]} lies among" in refusal(capsys, "prepare", tmp_path, "--destdir", tmp_path / "out")
+def test_copies_of_drawn_text_leave_train_and_nothing_else_does(tmp_path, files, flags):
+    prepared(tmp_path, files, flags)
+    assert not words_in(tmp_path / "out", "valid") | words_in(tmp_path / "out", "test")
+    train = text_of(tmp_path / "out", "train")
+    assert set(train.splitlines()) <= {"", *WHOLE.splitlines()}
+    assert len(set(train.splitlines())) > 850
+    assert not flags or "\n\n\n" not in "\n\n" + train
 
 
-def test_names_that_only_hint_at_splits_get_a_warning_and_more_train_is_train(tmp_path, caplog):
-    prepared(tmp_path / "hinted", {"eng.train": chain_text(50), "eng.testa": chain_text(50, 1)})
-    assert "eng.testa is used as training text" in caplog.text
-    manifest = prepared(tmp_path, {name: name for name in ("train_eng.txt", "train_deu.txt", "dev_eng.txt")})
-    assert [len(manifest["files"][split]) for split in ("train", "valid")] == [2, 1]
+@pytest.mark.parametrize("width", [25, 10**6])
+def test_a_copy_with_other_line_breaks_leaves_train(tmp_path, width):
+    chapters = {f"{number}.txt": unique_text(f"chapter{number}", 100) for number in range(20)}
+    copies = {f"again{name}": textwrap.fill(text, width) for name, text in chapters.items()}
+    counts = prepared(tmp_path, chapters | copies, "--unwrap no")["splits"]
+    assert counts["valid"]["unknown"] > 0.95 * (counts["valid"]["tokens"] - counts["valid"]["lines"])
+    assert len(words_in(tmp_path / "out", "train")) > 0.75 * 20 * 900
 
 
-@pytest.mark.parametrize("form", ["file", "row"])
-def test_a_copy_of_a_held_out_file_is_left_out_of_train(tmp_path, caplog, form):
-    book, others = "HELD " + chain_text(9), [chain_text(9, seed) for seed in (1, 2)]
-    (tmp_path / "held.txt").write_text(book.replace("\n", "\r\n"), encoding="utf-16", newline="")
-    files = {"a.txt": others[0], "b.txt": book, "c.txt": others[1]}
-    prepared(tmp_path, files if form == "file" else {"a.jsonl": rows(files.values())}, "--valid", tmp_path / "held.txt")
-    assert text_of(tmp_path / "out", "train") == "".join(others)
-    assert "copies of held-out text were left out of train" in caplog.text
+def test_a_copy_inside_a_document_leaves_it_one_document(tmp_path):
+    inner = [unique_text(f"inner{number}", 9) for number in range(60)]
+    outer = [f"start{number}\n{text}end{number}\n" for number, text in enumerate(inner)]
+    prepared(tmp_path, {"a.jsonl": rows(inner + outer)}, "--mark-documents --holdout 0.1")
+    documents = [each.split() for each in text_of(tmp_path / "out", "train").split("\n\n")[:-1]]
+    framed = [each for each in documents if each[0].startswith("start")]
+    assert all(each[-1] == each[0].replace("start", "end") for each in framed)
+    assert min(map(len, framed)) == 2
+
+
+def test_text_that_only_repeats_itself_is_refused(tmp_path, capsys):
+    (tmp_path / "text").write_text(unique_text("same", 1) * 500)
+    assert "none is left to train on" in refusal(capsys, "prepare", tmp_path / "text", "--destdir", tmp_path / "out")
+
+
+LINES = [line for line in chain_text(3000).splitlines(keepends=True) if len(line) > 40]
+GROWTH = {
+    "more files": lambda count: {f"{number}.txt": "".join(LINES[5 * number :][:5]) for number in range(count)},
+    "more rows": lambda count: {"a.jsonl": rows(LINES[:count][::-1])},
+    "appended lines": lambda count: {"a.txt": "".join(LINES[: 5 * count])},
+}
+
+
+@pytest.mark.parametrize("growth", GROWTH)
+def test_a_corpus_that_grows_holds_out_nothing_that_was_in_train(tmp_path, growth):
+    prepared(tmp_path / "first", GROWTH[growth](300))
+    prepared(tmp_path, GROWTH[growth](400), "--srcdict", tmp_path / "first/out/dict.txt")
+    held_out = text_of(tmp_path / "out", "valid") + text_of(tmp_path / "out", "test")
+    assert set(held_out.splitlines()).isdisjoint(text_of(tmp_path / "first/out", "train").splitlines())
+
+
+@pytest.mark.parametrize("flags", ["--tokenizer none", "--vocab-size 400", "--tokenizer none --shards 3"])
+def test_text_that_the_dictionarys_corpus_trained_on_is_never_held_out(texts, tmp_path, capsys, flags):
+    """That corpus was split in another way, as are those of earlier releases."""
+    alibi_lm("prepare", texts, flags, "--destdir", first := tmp_path / "first")
+    again = ["--srcdict", max(first.rglob("dict.txt")), "--destdir", tmp_path / "second"]
+    (new := tmp_path / "new.txt").write_text(chain_text(400, seed=9))
+    for words in ([texts / "train.txt"], [new, "--valid", texts / "train.txt"]):
+        assert "of the valid split is in the train split beside" in refusal(capsys, "prepare", *words, *again)
+    alibi_lm("prepare", new, *again)
+
+
+def test_nothing_is_drawn_for_a_model_whose_training_text_is_not_at_hand(texts, trained, tmp_path, capsys):
+    words = [
+        "prepare",
+        texts / "train.txt",
+        "--srcdict",
+        trained().with_name("dict.txt"),
+        "--destdir",
+        tmp_path / "out",
+    ]
+    assert "no train split lies beside" in refusal(capsys, *words)
+    alibi_lm(*words, "--valid", texts / "valid.txt")
 
 
 def test_a_drawn_document_leaves_no_copy_in_train(tmp_path):
@@ -137,15 +269,13 @@ def test_a_drawn_document_leaves_no_copy_in_train(tmp_path):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_held_out_share_is_by_bytes_and_the_manifest_names_its_books(tmp_path, seed):
     draw = random.Random(seed)
-    books = {f"{number}.txt": f"book{number} some words\n" * draw.choice([1, 3, 10, 30, 300]) for number in range(100)}
+    books = {f"{number}.txt": unique_text(number, draw.choice([1, 3, 10, 30])) for number in range(600)}
     manifest = prepared(tmp_path, books, "--holdout 0.1 --seed", seed)
     total = sum(map(len, books.values()))
     for split in ("valid", "test"):
-        assert manifest["splits"][split]["bytes"] == sum(
-            len(books[Path(name).name]) for name in manifest["files"][split]
-        )
-        assert 0.08 < manifest["splits"][split]["bytes"] / total < 0.125
-    assert sorted(Path(each["path"]).name for each in manifest["sources"]) == sorted(books)
+        assert manifest["splits"][split]["bytes"] == sum(len(books[name]) for name in manifest["files"][split])
+        assert 0.04 < manifest["splits"][split]["bytes"] / total < 0.16
+    assert sorted(each["path"] for each in manifest["sources"]) == sorted(books)
     assert all(each["path"] in manifest["files"][each["split"]] for each in manifest["sources"])
 
 
@@ -169,14 +299,16 @@ def test_marked_documents_end_with_one_blank_line_and_have_no_other(tmp_path):
 
 @pytest.mark.parametrize("line_end", ["\n", " "])
 def test_a_share_cut_out_of_documents_joins_none_of_them(tmp_path, line_end):
-    prepared(
-        tmp_path,
-        {f"{word}.txt": f"{word} {word}{line_end}" * 60_000 for word in "xyz"},
-        "--mark-documents --holdout 0.3",
-    )
+    numbers = [random.Random(word).choices(range(99), k=60_000) for word in "xyz"]
+    texts = [
+        "".join(f"{word} {word}{each}{line_end}" for each in drawn) for word, drawn in zip("xyz", numbers, strict=True)
+    ]
+    prepared(tmp_path, dict(zip("xyz", texts, strict=True)), "--mark-documents --holdout 0.3")
     splits = [text_of(tmp_path / "out", split) for split in ("train", "valid", "test")]
     assert all(text.endswith("\n\n") and "\n\n\n" not in text and not text.startswith("\n") for text in splits)
-    assert {len(set(document.split())) for text in splits for document in text.split("\n\n")[:-1]} == {1}
+    assert {len({word[0] for word in document.split()}) for text in splits for document in text.split("\n\n")[:-1]} == {
+        1
+    }
     assert sum(len(text.split()) for text in splits) == 360_000
 
 
@@ -217,16 +349,6 @@ def marked(tmp_path_factory):
         folder / "out", folder / "run", "--sample-break-mode complete_doc --tokens-per-sample 99"
     )
     return folder, checkpoint, documents[:6]
-
-
-def test_long_lines_are_refused_before_training_and_their_skipped_share_is_said(marked, tmp_path, caplog):
-    data, flags = marked[0] / "out", "--sample-break-mode complete_doc --max-tokens 20"
-    with pytest.raises(UserError, match="longer than a whole batch"):
-        fairseq_train(data, tmp_path, flags)
-    assert "begin training" not in caplog.text
-    fairseq_train(data, tmp_path, flags, "--max-tokens-valid 99")
-    assert re.search(r"\d\d\.\d% of the tokens are skipped", caplog.text)
-    assert "begin training" in caplog.text
 
 
 def test_complete_doc_scores_each_document_on_its_own(marked):

@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 import resource
 import tarfile
 import unicodedata
@@ -15,9 +16,10 @@ from unittest import mock
 
 import pyarrow
 import pytest
-from helpers import WRAPPED, as_parquet
+from helpers import WRAPPED, as_parquet, refusal
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from alibi_plugin import UserError
 from alibi_plugin.text import encoding as decoding
@@ -160,6 +162,8 @@ REFUSED = {
     "marked pointer.txt": (codecs.BOM_UTF8 + POINTER, "Git LFS pointer"),
     "link.tar": (tarred({"a": b"one", "valid.txt": None}), "holds the link valid.txt"),
     "cells.jsonl": (b'["1", "one"]\n["2", "two"]\n', "row 1 has no text"),
+    "chat.jsonl": (b'{"messages": [{"role": "user", "content": "Hello"}]}', "'messages' but a list"),
+    "chat.parquet": (as_parquet(text=[[{"role": "user", "content": "Hello"}]]), "'text' but a list"),
     "unquoted.tsv": (b'id\ttext\n1\t"Hello,\n2\tand\n3\tgoodbye."\n', "opens in one row and closes in another"),
     "prose.parquet": (TEXT.encode(), "not readable Parquet"),
     "other.csv": (b"id,body\n1,hello\n", r"no column 'text'; pass --text-column, from \['id', 'body'\]"),
@@ -182,6 +186,47 @@ def test_what_is_not_text_is_refused_by_name(tmp_path, name):
     content, message = REFUSED[name]
     with pytest.raises(UserError, match=f"{name}.*{message}"):
         read(tmp_path, name, content, pretokenized=True)
+
+
+def repeating_parquet(path, store_schema):
+    rows = pyarrow.DictionaryArray.from_arrays(pyarrow.array([0] * 8000, "int32"), ["a b c d " * 2**17])
+    parquet.write_table(pyarrow.table({"text": rows}), path, compression="zstd", store_schema=store_schema)
+
+
+def many_small(folder, suffix, content):
+    folder.mkdir()
+    for number in range(9):
+        (folder / f"{number}{suffix}").write_bytes(content)
+
+
+PACKED = gzip.compress(b"a b\n" * 2**22)  # 16 MB
+TOO_LARGE = {
+    "one stream": lambda path: path.write_bytes(gzip.compress(TEXT.encode()) + PACKED * 400),
+    "streams in a folder": lambda path: many_small(path, ".gz", PACKED),
+    "streams in an archive": lambda path: path.write_bytes(tarred({f"{number}.gz": PACKED for number in range(9)})),
+    "archives in a folder": lambda path: many_small(path, ".zip", zipped({"a": gzip.decompress(PACKED)})),
+    "parquet": lambda path: repeating_parquet(path, store_schema=False),
+    "parquet with categories": lambda path: repeating_parquet(path, store_schema=True),
+}
+
+
+@pytest.mark.parametrize("form", TOO_LARGE)
+def test_what_unpacks_beyond_the_limit_is_refused_before_any_text_is_given(tmp_path, form):
+    TOO_LARGE[form](tmp_path / "text")
+    with pytest.raises(UserError, match="unpacks to over 100 times"):
+        next(
+            chunk for file in files_in(tmp_path / "text") for each in Reader().documents(file) for chunk in each.chunks
+        )
+
+
+def test_eval_refuses_it_too(trained, tmp_path, capsys):
+    TOO_LARGE["one stream"](tmp_path / "text")
+    assert "unpacks to over" in refusal(capsys, "eval --first-tokens 9 --text", tmp_path / "text", "--path", trained())
+
+
+def test_only_the_start_of_a_large_ordinary_file_is_read_ahead(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(random.Random(0).randbytes(2**20).hex().encode(), 1) * 20)
+    assert sum(SourceFile(tmp_path / "a.gz").unpacked_sizes()) < 8 * 2**20
 
 
 def test_lines_above_a_header_are_left_out_with_a_warning(tmp_path, caplog):

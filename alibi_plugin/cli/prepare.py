@@ -26,6 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace a corpus that is already there")
     add("--valid", type=Path, metavar="F", help="validation text (default: held out from SOURCE)")
     add("--test", type=Path, metavar="F", help="test text (default: held out, unless --valid is given)")
+    add("--ignore-names", action="store_true", help="take no name of a file in SOURCE for that of a split")
     share = f"of the bytes for each held-out split (default: {DEFAULT_SHARE}, at most {MOST_HELD_OUT_BYTES >> 20} MB)"
     add("--holdout", type=float, metavar="SHARE", help=share)
     add("--seed", type=int, default=PrepareOptions.seed, help="for the held-out share and the tokenizer's sample")
@@ -40,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--normalize", choices=NORMALIZATIONS, help="nfkc makes a new SentencePiece model fold spaces and look-alikes")
     add("--language", metavar="CODE", help=f"for the moses tokenizer (default: {Tokenizer.language})")
     add("--vocab-size", type=int, metavar="N", help=f"default: {DEFAULT_SUBWORDS} for sentencepiece, else all words")
-    add("--srcdict", type=Path, metavar="F", help="use this dict.txt, and the tokenizer that lies beside it")
+    add("--srcdict", type=Path, metavar="F", help="use a corpus's dict.txt, and the tokenizer that lies beside it")
     arguments.add_text_options(parser)
     add("--include", metavar="GLOB", help="read only the files with such names, as in '*.txt'")
     add("--unwrap", default=PrepareOptions.unwrap, choices=UNWRAP_CHOICES, help="join hard-wrapped paragraphs")

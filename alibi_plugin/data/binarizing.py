@@ -21,6 +21,7 @@ from alibi_plugin.text.tokenizers import LINE_END
 from alibi_plugin.text.vocabulary import Vocabulary
 
 _BLOCK_ITEMS = 2**22
+_STEP_ITEMS = 2**12
 _DRAFT_LINE_END = 0
 
 
@@ -57,12 +58,16 @@ class Drafts:
                 draft.words, draft.size = draft.words + chunk.words, draft.size + chunk.size
         return draft
 
+    def counts(self, draft: Draft) -> dict[str, int]:
+        """How often each symbol occurs in it, apart from the line end."""
+        pairs = zip(self._ids, draft.counts.tolist(), strict=False)
+        return {symbol: occurrences for symbol, occurrences in pairs if occurrences and symbol != LINE_END}
+
     def dictionary(self, train: Draft, known_symbols: list[str], size: int | None) -> Dictionary:
         """What `fairseq-preprocess` would build from the training split, plus the tokenizer's unused symbols."""
         dictionary = Dictionary()
-        for symbol, occurrences in zip(self._ids, train.counts.tolist(), strict=False):
-            if occurrences and symbol != LINE_END:
-                dictionary.add_symbol(symbol, occurrences)
+        for symbol, occurrences in self.counts(train).items():
+            dictionary.add_symbol(symbol, occurrences)
         for symbol in known_symbols:
             dictionary.add_symbol(symbol, 0)
         dictionary.finalize(nwords=size or -1)
@@ -75,11 +80,11 @@ class Drafts:
 
 def write_split(draft: Draft, final_ids: np.ndarray, prefixes: list[Path]) -> None:
     """Writes PREFIX.bin and PREFIX.idx. Several prefixes get about equal shares, cut at line ends."""
-    start = 0
+    start, tokens = 0, draft.tokens
     for number, prefix in enumerate(prefixes, start=1):
-        if start == draft.tokens:
+        if start == tokens:
             raise UserError(f"the training text has too few lines for {len(prefixes)} shards; lower --shards")
-        stop = _line_end_from(draft, max(start, draft.tokens * number // len(prefixes) - 1))
+        stop = _line_end_from(draft, max(start, tokens * number // len(prefixes) - 1))
         _write_shard(draft, start, stop, final_ids, prefix)
         start = stop
 
@@ -92,7 +97,8 @@ def _blocks(path: Path, dtype: type, start: int = 0, stop: int | None = None) ->
 
 
 def _line_end_from(draft: Draft, position: int) -> int:
-    for block in _blocks(draft.path, np.uint32, position):
+    """In small steps, since this runs for each shard."""
+    while len(block := np.fromfile(draft.path, np.uint32, _STEP_ITEMS, offset=4 * position)):
         if len(ends := np.flatnonzero(block == _DRAFT_LINE_END)):
             return position + int(ends[0]) + 1
         position += len(block)

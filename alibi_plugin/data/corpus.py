@@ -143,12 +143,21 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {}
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        version = manifest["format_version"]
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{folder / MANIFEST} is damaged; prepare the corpus again") from None
+        if (version := manifest["format_version"]) <= FORMAT_VERSION and _is_sound(manifest):
+            return manifest
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        version = FORMAT_VERSION
     if version > FORMAT_VERSION:
         raise UserError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
-    return manifest
+    raise UserError(f"{folder / MANIFEST} is damaged; prepare the corpus again")
+
+
+def _is_sound(manifest: dict[str, Any]) -> bool:
+    """In the fields that are read again."""
+    counts = [split[name] for split in manifest.get("splits", {}).values() for name in ("tokens", "words", "bytes")]
+    names = manifest.get("shards", [])
+    has_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    return has_names and all(isinstance(count, int) and count > 0 for count in counts)
 
 
 def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:

@@ -1,84 +1,110 @@
-"""Drawing held-out text from the training text, and keeping its copies out of that."""
+"""Drawing held-out text from the training text, and keeping its copies out of that.
+
+The hash of a document decides its split, so more documents move none from train into valid or test.
+"""
 
 import logging
-import random
-from bisect import bisect_right
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
 from alibi_plugin.data.options import DEFAULT_SHARE, MOST_HELD_OUT_BYTES
-from alibi_plugin.data.spool import Span, Spool, joined
+from alibi_plugin.data.overlap import BLOCK_BYTES, Copies
+from alibi_plugin.data.spool import DOCUMENT, Span, Spool, joined
 from alibi_plugin.errors import UserError
 
 logger = logging.getLogger(__name__)
 
-_MOST_OF_THE_TEXT = 0.21  # that a held-out split may take for the sake of one whole document
-_BLOCKS = 100  # units of a text that has no documents of a fitting size
-_SURELY_HAS_WORDS = 2**12
+_LARGEST_DOCUMENT = 0.21  # as a share of the text. A larger one is cut into runs of lines.
+_LEAST_OF_SHARE = 0.4  # a split that gets less by chance takes the next hashes too
+_RUN_GROWTH = 1 / 64
+_MOST_RUN_BYTES = 2**20
+_SHORT_TEXT_BYTES = 2**12
 
 
-def hold_out(units: list[Span], splits: list[str], share: float | None, seed: int) -> dict[str, list[Span]]:
-    """Takes a seeded `share` of the bytes for each of `splits`, and leaves the rest as "train"."""
-    size = sum(unit.size for unit in units)
-    wanted = size * share if share else min(size * DEFAULT_SHARE, MOST_HELD_OUT_BYTES)
-    held = _drawn(units, splits, wanted, seed)
-    most = max(1.25 * wanted, _MOST_OF_THE_TEXT * size)
-    if not all(wanted / 2 <= sum(unit.size for unit in each) <= most for each in held.values()):
-        units = [part for run in joined(units) for part in run.cut(max(1, int(min(size / _BLOCKS, wanted / 2))))]
-        held = _drawn(units, splits, wanted, seed)
-    train = sorted(set(units).difference(*held.values()))
-    if not all([*held.values(), train]):
-        if max(unit.size for unit in units) > _SURELY_HAS_WORDS:
-            raise UserError("the text has no line ends or spaces to cut it at; break it into lines, or pass --valid")
-        raise UserError("the text is too short to hold out a share of it; add text, or pass --valid and --test")
-    return {"train": train, **held}
-
-
-def _drawn(units: list[Span], splits: list[str], wanted: float, seed: int) -> dict[str, list[Span]]:
-    """For each split, units in random order while they bring it closer to `wanted` bytes, and at least one."""
-    left = random.Random(seed).sample(units, len(units))
-    left = [unit for unit in left if unit.size > _SURELY_HAS_WORDS or unit.read_bytes().strip()]
-    held = {}
+def hold_out(spool: Spool, splits: list[str], share: float | None) -> dict[str, list[Span]]:
+    """The valid split takes the lowest `share` of the hashes, the test split the highest, and "train" the rest."""
+    text, units = spool.text, _units(spool)
+    units = units[np.argsort(units["hash"], kind="stable")]
+    share = share or min(DEFAULT_SHARE, MOST_HELD_OUT_BYTES / text.size)
+    has_long_unit, held = (units["stop"] - units["start"]).max() > _SHORT_TEXT_BYTES, {}
     for split in splits:
-        taken, size = set(), 0
-        for unit in left:
-            if size < 0.9 * wanted and size + unit.size / 2 <= wanted:
-                taken.add(unit)
-                size += unit.size
-        if size < wanted / 2 and (rest := [unit for unit in left if unit not in taken]):
-            least = min(unit.size for unit in rest)
-            taken.add(next(unit for unit in rest if unit.size <= 1.25 * least))
-        held[split], left = sorted(taken), [unit for unit in left if unit not in taken]
-    return held
+        ranks = (units["hash"] if split == "valid" else ~units["hash"]) / 2.0**64
+        enough = np.searchsorted(np.cumsum(units["stop"] - units["start"]), _LEAST_OF_SHARE * share * text.size) + 1
+        count = max(np.count_nonzero(ranks < share), enough)
+        held[split] = joined(Span(text.path, start, stop) for start, stop, _ in units[:count].tolist())
+        units = units[count:][::-1]
+    if not len(units) and has_long_unit:
+        raise UserError("the text has no line ends or spaces to cut it at; break it into lines, or pass --valid")
+    if not len(units):
+        raise UserError("the text is too short to hold out a share of it; add text, or pass --valid and --test")
+    edges = [0, *(edge for span in joined(span for each in held.values() for span in each) for edge in span[1:])]
+    gaps = list(pairwise([*edges, text.stop]))[::2]
+    return {"train": [Span(text.path, start, stop) for start, stop in gaps if start < stop], **held}
 
 
-def without_copies(spool: Spool, texts: dict[str, list[Span]]) -> list[Span]:
-    """The train split, less its files and documents that have the same text as held-out ones."""
-    held = joined(span for split, spans in texts.items() if split != "train" for span in spans)
-    hashes = np.concatenate([each[:, 2] for each in _fingerprints_within(spool, held)])
-    found = (each[np.isin(each[:, 2], hashes)] for each in _fingerprints_within(spool, joined(texts["train"])))
-    copies = joined(Span(spool.path, start, stop) for each in found for start, stop, _ in each.tolist())
-    kept = [part for unit in texts["train"] for part in _outside(unit, copies)]
-    if not kept:
-        logger.warning("the training text is also the valid or test text, so perplexities will flatter the model")
-    elif copies:
-        size, first = sum(span.size for span in copies), spool.files_behind(copies[:1])[0].name
-        logger.warning("%s bytes of copies of held-out text were left out of train, first in %s", f"{size:,}", first)
-    return kept or texts["train"]
+def _units(spool: Spool) -> np.ndarray:
+    documents = spool.documents()
+    is_large = documents["stop"] - documents["start"] > min(_LARGEST_DOCUMENT * spool.text.size, MOST_HELD_OUT_BYTES)
+    runs = (run for start, stop, _ in documents[is_large].tolist() for run in _runs(Span(spool.path, start, stop)))
+    hashed = [(run.start, run.stop, spool.hash(text)) for run in runs if (text := run.read_bytes()).strip()]
+    return np.concatenate([documents[~is_large], np.array(hashed, DOCUMENT)])
 
 
-def _fingerprints_within(spool: Spool, spans: list[Span]) -> Iterator[np.ndarray]:
-    starts, stops = np.array([(-1, -1), *(span[1:] for span in spans)]).T
-    for block in spool.fingerprints():
-        yield block[block[:, 1] <= stops[np.searchsorted(starts, block[:, 0], "right") - 1]]
+def _runs(document: Span) -> Iterator[Span]:
+    """A run's size depends only on the text before it, so appending text leaves the earlier runs as they were."""
+    rest = document
+    while rest.size:
+        size = int(_RUN_GROWTH * (rest.start - document.start))
+        yield (run := next(rest.cut(min(max(2, size), _MOST_RUN_BYTES))))
+        rest = rest._replace(start=run.stop)
 
 
-def _outside(span: Span, holes: list[Span]) -> Iterator[Span]:
-    index, start = bisect_right(holes, span.start, key=lambda hole: hole.stop), span.start
-    while index < len(holes) and holes[index].start < span.stop:
-        if start < holes[index].start:
-            yield Span(span.path, start, holes[index].start)
-        index, start = index + 1, holes[index].stop
-    if start < span.stop:
-        yield span._replace(start=start)
+def gathered(spans: list[Span], path: Path, marks_documents: bool) -> Span:
+    """As one text, in which a span that was cut out of a line or a document ends that."""
+    return _written((block for span in spans for block in _ended(span, marks_documents)), path, marks_documents)
+
+
+def _ended(span: Span, marks_documents: bool) -> Iterator[bytes]:
+    for part in span.cut(BLOCK_BYTES):
+        yield (block := part.read_bytes())
+    yield b"\n" * (2 if marks_documents else not block.endswith(b"\n"))
+
+
+def without_copies(train: Span, held_out: dict[str, Span], marks_documents: bool) -> Span:
+    copies = Copies({split: text.blocks(BLOCK_BYTES) for split, text in held_out.items()}, train.blocks(BLOCK_BYTES))
+    if not copies:
+        return train
+    blocks = (_without(block, copies, marks_documents) for block in train.blocks(BLOCK_BYTES))
+    kept = _written(blocks, train.path.with_suffix(".kept"), marks_documents)
+    if not any(map(bytes.strip, kept.blocks(BLOCK_BYTES))):
+        raise UserError("the text only repeats what would be held out, so none is left to train on; add other text")
+    logger.info("%s bytes that repeat held-out text were left out of train", f"{train.size - kept.size:,}")
+    train.path.unlink()
+    return kept
+
+
+def _without(block: bytes, copies: Copies, marks_documents: bool) -> bytes:
+    text, copied = np.frombuffer(block, np.uint8), copies.mask(block)
+    is_line_end = text == ord("\n")
+    for start, stop in np.flatnonzero(np.diff(np.r_[False, copied, False])).reshape(-1, 2).tolist():
+        if start and not is_line_end[start - 1] and is_line_end[stop - 1]:  # the line's start stays, so its end does
+            copied[stop - 1] = False
+    if marks_documents:  # and so does the blank line after a document
+        copied[1:] &= ~(is_line_end[1:] & is_line_end[:-1])
+    return text[~copied].tobytes()
+
+
+def _written(blocks: Iterable[bytes], path: Path, marks_documents: bool) -> Span:
+    """It ends with a whole line. Marked documents have one blank line after each, and none is empty."""
+    tail = b"\n\n"
+    with path.open("wb") as file:
+        for block in blocks:
+            text = re.sub(b"\n\n\n+", b"\n\n", tail + block) if marks_documents else tail + block
+            file.write(text[2:])
+            tail = text[-2:]
+        file.write(b"" if tail.endswith(b"\n") else b"\n\n" if marks_documents else b"\n")
+        return Span(path, 0, file.tell())

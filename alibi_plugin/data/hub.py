@@ -1,6 +1,7 @@
 """The named corpora, fetched with `huggingface_hub` and checked before use."""
 
 import logging
+import re
 import sys
 from dataclasses import dataclass
 from importlib import import_module
@@ -22,6 +23,7 @@ class NamedCorpus:
     rows: dict[str, int]
     hashes: tuple[str, ...] = ()  # each file's SHA-256, where that is published
     notice: str = ""
+    first_file: str = ""  # where the revision is not pinned: a name with a hash, which a new upload would change
 
 
 def _wikitext(config: str, train_rows: int, hashes: tuple[str, ...] = ()) -> NamedCorpus:
@@ -53,6 +55,7 @@ CORPORA = {
         tokenizer="wordpiece",
         files={"train": "data/train-*.parquet"},
         rows={"train": 17_868},
+        first_file="train-00000-of-00014-e40347a4a9a752dd.parquet",
         notice="The original BookCorpus is withdrawn. This is lucadiliello/bookcorpusopen, a 2020 re-crawl of "
         "17,868 books, so its perplexities are not the paper's.",
     ),
@@ -68,8 +71,12 @@ def fetch_corpus(name: str) -> dict[str, list[Path]]:
     where = {"repo_type": "dataset", "revision": corpus.revision, "allow_patterns": list(corpus.files.values())}
     folder = _fetched("snapshot_download", corpus.repository, remedy, **where)
     splits = {split: sorted(folder.glob(pattern)) for split, pattern in corpus.files.items()}
-    for path, expected in zip((path for paths in splits.values() for path in paths), corpus.hashes, strict=False):
-        _check_hash(path, expected)
+    files = [path for paths in splits.values() for path in paths]
+    if corpus.first_file and corpus.first_file not in (path.name for path in files):
+        raise UserError(f"{corpus.repository} no longer has {corpus.first_file}, so its text has changed; {remedy}")
+    for path, expected in zip(files, corpus.hashes or map(_hubs_hash, files), strict=False):
+        if expected:
+            _check_hash(path, expected)
     for split, paths in splits.items():
         _check_rows(paths, corpus.rows[split], f"the {split} split of {name}", remedy)
     return splits
@@ -96,6 +103,12 @@ def _fetched(function: str, repository: str, remedy: str, **options: Any) -> Pat
     except Exception as error:  # the hub's errors, and its HTTP library's, share no base class
         cause = "the Hub can't be reached" if "local_files_only" in options else first_line(error)[:120]
         raise UserError(f"could not download {repository} ({cause}); try again, or {remedy}") from None
+
+
+def _hubs_hash(path: Path) -> str:
+    """The cache links to each large file by the SHA-256 that the Hub gave for it."""
+    name = path.readlink().name if path.is_symlink() else ""
+    return name if re.fullmatch("[0-9a-f]{64}", name) else ""
 
 
 def _check_hash(path: Path, expected: str) -> None:

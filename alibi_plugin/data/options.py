@@ -56,6 +56,7 @@ class PrepareOptions:
     overwrite: bool = False
     mark_documents: bool = False
     normalize: str | None = None
+    ignore_names: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in (("tokenizer", TOKENIZERS), ("unwrap", UNWRAP_CHOICES), ("normalize", NORMALIZATIONS)):

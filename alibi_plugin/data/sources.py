@@ -1,12 +1,10 @@
 """What SOURCE, --valid and --test name: the files of each split."""
 
 import logging
-import os
+import posixpath
 import re
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from alibi_plugin.data import hub
 from alibi_plugin.data.options import PrepareOptions
@@ -17,113 +15,108 @@ logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "valid", "test")
 
-_SPELLINGS = {
-    "train": "train|training|trn",
-    "valid": "valid|validation|val|dev|devel|development",
-    "test": "test|testing|tst",
-}
 _SPLIT_WORDS = {
-    word + ending: split
-    for split, words in _SPELLINGS.items()
-    for word in words.split("|")
-    for ending in ("", "set", "data")
+    "train": re.compile(r"\b(train|training|trn)(set|data)?\b"),
+    "valid": re.compile(r"\b(valid|validation|val|dev|devel|development)(set|data)?\b"),
+    "test": re.compile(r"\b(test|testing|tst)(set|data)?\b"),
 }
-_HELD_OUT_HINT = re.compile(r"(?<![a-z])(e?val|dev|held|hold)|test", re.IGNORECASE)  # a doubt, beside a train split
-# What tells nothing of the corpus: a shard's number or hash, a language, or a word such as "set".
-_IDLE_WORD = re.compile(r"[a-z]{2}|\d+|(?=.*\d)[0-9a-f]{8,}|shard|part|chunk|split|set|data|text|raw|tokens")
-_EXTENSIONS = re.compile(r"(\.[a-z][a-z0-9]*)+$")
-_NOT_TEXT = r"(dict|readme|licen[sc]e)(\.\w+)*"  # beside named splits
+_HINT = re.compile(r"\b(eval|evaluation|validate|held|hold ?out|heldout|unseen|(news|dev)test|test[abs])(set|data)?\b")
+_HINT_BESIDE_TRAIN = re.compile(r"test|valid|\b(e?val|dev|held|hold)")
+_BARE_NAME = re.compile(r"([a-z]+)([-_](of|[a-z]{2}|[0-9a-f]*\d[0-9a-f]*)|\d)*+(\..*)?")  # val.en, test-00-of-02.txt
+_NOT_TEXT = re.compile(r"(dict|readme|licen[sc]e)(\.\w+)*")  # beside named splits
 
 
 @dataclass(frozen=True)
 class Sources:
     splits: dict[str, list[SourceFile]]
     usual_tokenizer: str
+    users_held_out: list[str]  # the held-out splits that are given, other than those of a named corpus
     downloaded: bool = False
 
 
 def find_sources(options: PrepareOptions) -> Sources:
     named = {"valid": options.valid, "test": options.test}
-    given = {split: list(files_in(path, options.include, options.destdir)) for split, path in named.items() if path}
+    given = {split: files_in(path, options.include, options.destdir) for split, path in named.items() if path}
     source, path = options.source, Path(options.source)
     if source in hub.CORPORA and not path.exists():
         splits = {split: list(map(SourceFile, paths)) for split, paths in hub.fetch_corpus(source).items()}
-        return Sources(splits | given, hub.CORPORA[source].tokenizer, downloaded=True)
+        return Sources(splits | given, hub.CORPORA[source].tokenizer, list(given), downloaded=True)
     if not path.exists():
         raise UserError(f"{source} does not exist; give a file, a folder, or one of {', '.join(hub.CORPORA)}")
     if source in hub.CORPORA:
         logger.info("reading the local %s instead of downloading that corpus", path.absolute())
-    files = list(files_in(path, options.include, options.destdir))
+    files = files_in(path, options.include, options.destdir)
     held_out = {(file.path.resolve(), file.members) for each in given.values() for file in each}
-    splits = _by_split([file for file in files if (file.path.resolve(), file.members) not in held_out] or files, path)
+    others = [file for file in files if (file.path.resolve(), file.members) not in held_out]
+    # A model's dictionary needs no training text. Without one, the same text as train is refused for its overlap.
+    splits = _by_split(others or files, path, options.ignore_names) if others or not options.srcdict else {}
     for split in splits.keys() & given.keys():
-        logger.warning("%s is left out, since --%s names that split", splits[split][0].name, split)
+        logger.info("%s is left out, since --%s names that split", splits[split][0].name, split)
     pretokenized = all(file.base_name.endswith(".tokens") for files in splits.values() for file in files)
-    return Sources(splits | given, "none" if pretokenized else "sentencepiece")
+    splits |= given
+    return Sources(splits, "none" if pretokenized else "sentencepiece", [each for each in splits if each != "train"])
 
 
-def _by_split(files: list[SourceFile], root: Path) -> dict[str, list[SourceFile]]:
-    """Files or folders named after splits are those splits. The others are training text, unless that is named too."""
-    texts = [file for file in files if not re.fullmatch(_NOT_TEXT, file.base_name)]
-    splits: dict[str | None, list[SourceFile]] = defaultdict(list)
-    for file, split in zip(texts, splits_named([file.name.removeprefix(f"{root}/") for file in texts]), strict=True):
-        splits[None if file.name == str(root) else split].append(file)
-    others = splits.pop(None, [])
-    doubtful = _doubtful(others, texts)
-    if "train" in splits and not doubtful:  # more of it, such as a language that has no valid split
-        splits["train"] += [file for file in others if any(_readings(file.base_name))]
-        others = [file for file in others if not any(_readings(file.base_name))]
-    if "train" in splits and (doubtful or (others and len(splits) > 1)):
-        raise UserError(
-            f"{(doubtful or others)[0].name} lies among files named after splits, so its split is unclear; "
-            "move it away, choose files with --include, or name them with --valid and --test"
-        )
-    for file in doubtful[:3]:
-        logger.warning("%s is used as training text; pass it as --valid or --test to hold it out", file.name)
-    if not splits or (others and splits.keys() == {"train"}):
+def _by_split(files: list[SourceFile], root: Path, ignore_names: bool) -> dict[str, list[SourceFile]]:
+    if ignore_names or files == [SourceFile(root)]:
         return {"train": files}
-    for file in (file for file in files if re.fullmatch(_NOT_TEXT, file.base_name)):
+    texts = [file for file in files if not _NOT_TEXT.fullmatch(file.base_name)] or files
+    paths = [file.name.removeprefix(f"{root}/") for file in texts]
+    splits = splits_named(paths)
+    if not any(map(_splits_in, paths)):
+        return {"train": files}
+    for file in sorted(set(files).difference(texts), key=str):
         logger.info("%s is taken for no text, and left out", file.name)
-    return {split: each for split in SPLITS if (each := splits.get(split, others if split == "train" else []))}
+    pairs = list(zip(texts, splits, strict=True))
+    return {split: [file for file, its in pairs if its == split] for split in SPLITS if split in splits}
 
 
-def _doubtful(unnamed: list[SourceFile], texts: list[SourceFile]) -> list[SourceFile]:
-    """Those that may be meant as held out."""
-    shared = len(os.path.commonpath([Path(file.name).parent for file in texts] or [Path()]))
-    has_train = any(
-        split == "train" for file in texts for part in file.name[shared:].split("/") for _, split in _readings(part)
-    )
-    return [
-        file
-        for file in unnamed
-        if (has_train and _HELD_OUT_HINT.search(file.name[shared:]))
-        or any(split != "train" for _, split in _readings(file.base_name))
-    ]
+def splits_named(paths: list[str]) -> list[str]:
+    """The split of each path.
 
-
-def splits_named(paths: list[str]) -> list[str | None]:
-    """For each path, the split that its outermost part names, if any does.
-
-    A name with more in it than the split, as in night_train.txt, counts only beside its like for another split.
+    If no path hints at held-out text, all are training text. Otherwise each must name exactly one split, except that
+    the training text needs no name beside files or folders that are called just "valid" or "test".
     """
-    readings = [[each for part in PurePosixPath(path).parts for each in _readings(part)] for path in paths]
-    named: dict[str, set[str]] = defaultdict(set)
-    for rest, split in (each for path in readings for each in path):
-        named[rest].add(split)
-    return [next((split for rest, split in path if rest == "*" or len(named[rest]) > 1), None) for path in readings]
+    names = _telling_parts(paths)
+    named, hints = [_splits_in(name) for name in names], _hints(names)
+    if not any(hints) or all(len(splits) == 1 for splits in named):
+        return [splits[0] if any(hints) else "train" for splits in named]
+    bare = [_bare_splits_in(name) for name in names]
+    unclear = [i for i, hint in enumerate(hints) if hint and not (len(named[i]) == 1 and bare[i] == named[i])]
+    if ["train"] in bare:
+        unclear = [i for i, splits in enumerate(named) if len(splits) != 1]
+    if unclear:
+        raise UserError(
+            f"the split of {paths[unclear[0]]} is unclear from the names of the files; rename it, leave it out with "
+            "--include, or pass it as --valid or --test. To train on all files whatever their names, add --ignore-names"
+        )
+    return [splits[0] if hint else "train" for splits, hint in zip(named, hints, strict=True)]
 
 
-def _readings(name: str) -> Iterator[tuple[str, str]]:
-    """Each split that a name mentions, after the rest of the name with * in its place. The last comes first."""
-    name = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower()
-    parts = _EXTENSIONS.sub(lambda found: re.sub(r"\.\w+", _only_splits, found[0]), name)
-    words = re.findall(r"\b[0-9a-f]{8,}\b|[^\W\d_]+|\d+", parts.replace("_", " "))
-    for index, word in reversed(list(enumerate(words))):
-        if word in _SPLIT_WORDS:
-            prefix = [each for each in words[:index] if not each.isdigit()]
-            suffix = [each for each in words[index + 1 :] if not _IDLE_WORD.fullmatch(each)]
-            yield " ".join([*prefix, "*", *suffix]), _SPLIT_WORDS[word]
+def _telling_parts(paths: list[str]) -> list[str]:
+    """A folder that holds all files, such as training_data/ in a zip, tells nothing, unless it is valid/ or test/."""
+    shared = posixpath.commonpath([posixpath.dirname(path).lstrip("/") for path in paths])
+    inner = [path.lstrip("/").removeprefix(shared).lstrip("/") for path in paths]
+    return paths if _bare_splits_in(shared) in (["valid"], ["test"]) and not any(_hints(inner)) else inner
 
 
-def _only_splits(extension: re.Match[str]) -> str:
-    return extension[0] if extension[0][1:].rstrip("0123456789") in _SPLIT_WORDS else ""
+def _hints(paths: list[str]) -> list[bool]:
+    """Whether each may be meant as held out."""
+    patterns = [_SPLIT_WORDS["valid"], _SPLIT_WORDS["test"], _HINT]
+    patterns += [_HINT_BESIDE_TRAIN] if any(re.search(r"train(ing)?\b", _words(path)) for path in paths) else []
+    return [any(pattern.search(words) for pattern in patterns) for words in map(_words, paths)]
+
+
+def _splits_in(path: str) -> list[str]:
+    splits = [split for split, pattern in _SPLIT_WORDS.items() if pattern.search(_words(path))]
+    return [] if splits == ["train"] and _HINT.search(_words(path)) else splits  # as in train_heldout.txt
+
+
+def _bare_splits_in(path: str) -> list[str]:
+    bare_names = filter(None, map(_BARE_NAME.fullmatch, path.lower().split("/")))
+    return _splits_in(" ".join(name[1] for name in bare_names))
+
+
+def _words(path: str) -> str:
+    """Digits, punctuation and a capital after a small letter all part words."""
+    return re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", path).lower()

@@ -1,4 +1,4 @@
-"""Clean UTF-8 text, set down in one scratch file, and tokenized from there.
+"""Clean UTF-8 text, set down in a scratch file for each split, and tokenized from there.
 
 Reading everything first finds bad input before the slow steps, lets a share be held out before a tokenizer is
 trained, and lets workers read their own ranges.
@@ -12,7 +12,7 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
-from itertools import islice, pairwise, starmap
+from itertools import islice, starmap
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -29,15 +29,14 @@ from alibi_plugin.workers import worker_pool
 logger = logging.getLogger(__name__)
 
 CHUNK_BYTES = 2**21
+DOCUMENT = np.dtype([("start", "<i8"), ("stop", "<i8"), ("hash", "<u8")])
 
-_MAX_UNITS = 2**16
+_PACKED_DOCUMENT = struct.Struct("<qq8s")
 _LOOK_AHEAD = 2**16
-_PRINT = struct.Struct("<qq8s")
-_LEAST_COPY_BYTES = 200  # shorter rows, such as headings, recur in any text without being copies
 
 
 class Span(NamedTuple):
-    """A range of bytes in the spool."""
+    """A range of bytes in a scratch file."""
 
     path: Path
     start: int
@@ -61,6 +60,9 @@ class Span(NamedTuple):
                 yield Span(self.path, start, stop)
                 start = stop
 
+    def blocks(self, size: int) -> Iterator[bytes]:
+        return map(Span.read_bytes, self.cut(size))
+
 
 def _next_gap(file: IO[bytes], position: int) -> int:
     """A blank line stays with the line before it, whose document it may end."""
@@ -76,79 +78,65 @@ def _next_gap(file: IO[bytes], position: int) -> int:
 
 
 class Spool:
-    def __init__(self, folder: Path) -> None:
-        self.path, self._prints_path = folder / "text", folder / "fingerprints"
+    """The text of one split, and a list of its documents. The hashes of documents depend on `seed`."""
+
+    def __init__(self, path: Path, seed: int) -> None:
+        self.path, self._documents_path = path, path.with_suffix(".documents")
+        self._seeded = hashlib.sha256(f"{seed}\n".encode())
         self._files: list[SourceFile] = []
         self._file_starts: list[int] = []
 
-    def add(self, files: list[SourceFile], reader: Reader, advance: Advance) -> list[Span]:
-        """Appends the files' text. Returns it as units: documents, or runs of them where there are many."""
+    @property
+    def text(self) -> Span:
+        return Span(self.path, 0, self.path.stat().st_size)
+
+    def documents(self) -> np.ndarray:
+        return np.fromfile(self._documents_path, DOCUMENT)
+
+    def hash(self, text: bytes) -> int:
+        """As that of a document."""
+        (digest := self._seeded.copy()).update(text)
+        return int.from_bytes(digest.digest()[:8], "little")
+
+    def fill(self, files: list[SourceFile], reader: Reader, advance: Advance) -> None:
         first_with_text: dict[bytes, SourceFile] = {}
-        with self.path.open("ab") as text, self._prints_path.open("ab") as prints:
-            edges = _Edges(text.tell())
+        with self.path.open("wb") as text, self._documents_path.open("wb") as listed:
             for file in files:
-                starts, digest = (
-                    (text.tell(), prints.tell()),
-                    _write(reader.documents(file), text, prints, edges, advance),
-                )
+                starts = text.tell(), listed.tell()
+                digest = self._write(reader.documents(file), text, listed, advance)
                 if digest and (original := first_with_text.setdefault(digest, file)) is file:
                     self._files.append(file)
                     self._file_starts.append(starts[0])
                     continue
-                for written, start in zip((text, prints), starts, strict=True):
+                for written, start in zip((text, listed), starts, strict=True):
                     written.seek(written.truncate(start))
-                del edges.places[bisect_right(edges.places, starts[0]) :]
                 if len(files) > 1:
                     fault = f"has the same text as {original.name}" if digest else "is empty"
                     logger.warning("%s %s, and was left out", file.name, fault)
-            if not first_with_text:
-                where = files[0].name if len(files) == 1 else f"each of the {len(files)} files beside {files[0].name}"
-                raise UserError(f"{where} is empty; give a file with text in it")
-            return [Span(self.path, *ends) for ends in pairwise([*(edges.places[:-1] or edges.places), text.tell()])]
+        if not first_with_text:
+            where = files[0].name if len(files) == 1 else f"each of the {len(files)} files beside {files[0].name}"
+            raise UserError(f"{where} is empty; give a file with text in it")
 
     def files_behind(self, spans: list[Span]) -> list[SourceFile]:
         starts = self._file_starts
         found = (range(bisect_right(starts, span.start) - 1, bisect_left(starts, span.stop)) for span in spans)
         return [self._files[index] for index in sorted(set().union(*found))]
 
-    def fingerprints(self) -> Iterator[np.ndarray]:
-        """In blocks of (N, 3): the start, stop and hash of each file, and of each document that is not short."""
-        with self._prints_path.open("rb") as file:
-            while len(block := np.fromfile(file, "<i8", 3 * 2**18)):
-                yield block.reshape(-1, 3)
-
-
-class _Edges:
-    """Where documents end. Thinning them out keeps memory level however many rows there are."""
-
-    def __init__(self, start: int) -> None:
-        self.places, self._least_gap = [start], 1
-
-    def add(self, place: int) -> None:
-        if place - self.places[-1] >= self._least_gap:
-            self.places.append(place)
-        if len(self.places) > _MAX_UNITS:
-            self.places, self._least_gap = self.places[::2], 2 * (place - self.places[0]) // _MAX_UNITS
-
-
-def _write(documents: Iterable[Document], text: IO[bytes], prints: IO[bytes], edges: _Edges, advance: Advance) -> bytes:
-    """One file's. Returns the hash of their text, or nothing if that has no words."""
-    file_start = stop = text.tell()
-    whole, file_has_words = hashlib.sha256(), False
-    for document in documents:
-        start, digest, has_words = stop, hashlib.sha256(), False
-        for chunk in document.chunks:
-            digest.update(encoded := chunk.encode())
-            whole.update(encoded)
-            stop += text.write(encoded)
-            has_words = has_words or bool(chunk and not chunk.isspace())
-            advance(len(encoded))
-        if has_words:
-            file_has_words = True
-            edges.add(stop)
-            prints.write(_PRINT.pack(start, stop, digest.digest()) if stop - start >= _LEAST_COPY_BYTES else b"")
-    prints.write(_PRINT.pack(file_start, stop, whole.digest()))
-    return whole.digest() if file_has_words else b""
+    def _write(self, documents: Iterable[Document], text: IO[bytes], listed: IO[bytes], advance: Advance) -> bytes:
+        """One file's. Returns the hash of their text, or nothing if that has no words."""
+        stop, whole, file_has_words = text.tell(), hashlib.sha256(), False
+        for document in documents:
+            start, digest, has_words = stop, self._seeded.copy(), False
+            for chunk in document.chunks:
+                digest.update(encoded := chunk.encode())
+                stop += text.write(encoded)
+                has_words = has_words or bool(chunk and not chunk.isspace())
+                advance(len(encoded))
+            if has_words:
+                file_has_words = True
+                whole.update(digest.digest())
+                listed.write(_PACKED_DOCUMENT.pack(start, stop, digest.digest()))
+        return whole.digest() if file_has_words else b""
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:
@@ -162,10 +150,10 @@ def joined(spans: Iterable[Span]) -> list[Span]:
     return runs
 
 
-def tokenize_spans(tokenizer: Tokenizer, spans: list[Span], workers: int) -> Iterator[Tokenized]:
+def tokenize_spans(tokenizer: Tokenizer, text: Span, workers: int) -> Iterator[Tokenized]:
     """In order, with a few chunks in flight at a time."""
-    chunks = ((tokenizer, chunk, chunk.stop == span.stop) for span in spans for chunk in span.cut(CHUNK_BYTES))
-    if workers == 1 or sum(span.size for span in spans) <= 2 * CHUNK_BYTES:
+    chunks = ((tokenizer, chunk) for chunk in text.cut(CHUNK_BYTES))
+    if workers == 1 or text.size <= 2 * CHUNK_BYTES:
         yield from starmap(_tokenize_chunk, chunks)
         return
     with worker_pool(workers, partial(os.putenv, "TOKENIZERS_PARALLELISM"), "false") as pool:
@@ -180,11 +168,6 @@ def _already_loaded(tokenizer: Tokenizer) -> Tokenizer:
     return tokenizer
 
 
-def _tokenize_chunk(tokenizer: Tokenizer, chunk: Span, ends_span: bool) -> Tokenized:
-    text = chunk.read_bytes().decode()
-    if ends_span:  # which may have been cut out of a document, or even of a line
-        ending = b"\n\n" if tokenizer.marks_documents else b"\n"
-        last = chunk._replace(start=max(0, chunk.stop - len(ending))).read_bytes()
-        text += "\n" * (len(ending) - len(last) + len(last.rstrip(b"\n")))
+def _tokenize_chunk(tokenizer: Tokenizer, chunk: Span) -> Tokenized:
     continues = chunk.start > 0 and Span(chunk.path, chunk.start - 1, chunk.start).read_bytes() != b"\n"
-    return tokenize(_already_loaded(tokenizer), text, continues)
+    return tokenize(_already_loaded(tokenizer), chunk.read_bytes().decode(), continues)

@@ -19,9 +19,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from importlib import import_module
-from itertools import chain
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from alibi_plugin.errors import UserError, first_line
 
@@ -30,6 +29,8 @@ ALWAYS_ALLOWED_BYTES = 64 * 2**20
 MAX_NESTING = 3
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
+_USUAL_RATIO = 20
+_SAMPLE_BYTES = 2**21  # of a compressed file, before its ratio is believed
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"\x1f\x8b": gzip.open,
     rb"\xfd7zXZ\x00": lzma.open,
@@ -55,20 +56,24 @@ class SourceFile:
         return "/".join([str(self.path), *self.members])
 
     @property
+    def short_name(self) -> str:
+        """Without folders."""
+        return PurePosixPath(self.name).name
+
+    @property
     def base_name(self) -> str:
         """In lower case, without folders or a compression suffix."""
-        return _COMPRESSED.sub("", PurePosixPath(self.name).name.lower())
+        return _COMPRESSED.sub("", self.short_name.lower())
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
         """The content, decompressed if its first bytes call for that."""
-        archive = self.members and _members(SourceFile(self.path, self.members[:-1]))
-        with archive[self.members[-1]]() if archive else self.path.open("rb") as stream:
+        with self._member().open() if self.members else self.path.open("rb") as stream:
             try:
                 if _WEB_PAGE.match(head := stream.peek(16)) and _COMPRESSED.search(self.name):
                     raise EOFError("it is a web page")
                 magic = next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None)
-                yield stream if magic is None else io.BufferedReader(_Limited(_DECOMPRESSORS[magic](stream), self))
+                yield stream if magic is None else io.BufferedReader(_Limited(stream, _DECOMPRESSORS[magic], self))
             except _DAMAGE as error:
                 if isinstance(error, OSError) and error.errno:  # the system's fault, such as a full disk
                     raise
@@ -79,26 +84,56 @@ class SourceFile:
             return stream.read(size)
 
     def check_unpacked_size(self, size: int) -> None:
-        if size > ALWAYS_ALLOWED_BYTES and size > MAX_RATIO * self.path.stat().st_size:
-            raise UserError(f"{self.name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it first")
+        _check_size(size, self.path.stat().st_size, self.name)
+
+    def unpacked_sizes(self) -> Iterator[int]:
+        """They add up to its size. A large compressed file is only read for as long as it packs unusually well."""
+        with self.open() as stream:
+            if not isinstance(limited := getattr(stream, "raw", None), _Limited):
+                yield self._member().size if self.members else self.path.stat().st_size
+                return
+            while block := stream.read(2**20):
+                yield len(block)
+                if limited.packed.tell() > max(_SAMPLE_BYTES, limited.unpacked / _USUAL_RATIO):
+                    return
+
+    def _member(self) -> "_Member":
+        return _members(SourceFile(self.path, self.members[:-1]))[self.members[-1]]
+
+
+class _Member(NamedTuple):
+    size: int
+    open: Callable[[], Any]
+
+
+def most_unpacked(packed: int) -> int:
+    return max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed)
+
+
+def _check_size(unpacked: int, packed: int, name: str) -> None:
+    if unpacked > most_unpacked(packed):
+        raise UserError(f"{name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it first")
 
 
 class _Limited(io.RawIOBase):
-    def __init__(self, stream: Any, file: SourceFile) -> None:
-        self._stream, self._file, self._unpacked = stream, file, 0
+    def __init__(self, packed: Any, decompressor: Callable[[Any], Any], file: SourceFile) -> None:
+        self.packed, self.unpacked, self._stream, self._file = packed, 0, decompressor(packed), file
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count: int = self._stream.readinto(buffer)
-        self._unpacked += count
-        self._file.check_unpacked_size(self._unpacked)
+        self.unpacked += count
+        self._file.check_unpacked_size(self.unpacked)
         return count
 
 
-def files_in(path: Path, include: str | None = None, without: Path | None = None) -> Iterator[SourceFile]:
-    """A file, or the files in a folder or archive, by name. Hidden ones and the folder `without` are left out."""
+def files_in(path: Path, include: str | None = None, without: Path | None = None) -> list[SourceFile]:
+    """A file, or the files in a folder or archive, by name. Hidden ones and the folder `without` are left out.
+
+    What unpacks beyond the limit is refused here, before any of it is tokenized.
+    """
     if not path.exists():
         raise UserError(f"{path} does not exist; check the path")
     if not (path.is_dir() or path.is_file()):
@@ -108,11 +143,15 @@ def files_in(path: Path, include: str | None = None, without: Path | None = None
         return include is None or name == str(path) or fnmatch.fnmatch(PurePosixPath(name).name, include)
 
     _members.cache_clear()  # an archive may have changed since it was last read
-    paths = paths_in(path, {without.resolve()} if without else set())
-    files = (file for each in paths for file in _unpacked(SourceFile(each), wanted))
-    if (first := next(files, None)) is None:
+    paths = list(paths_in(path, {without.resolve()} if without else set()))
+    files, unpacked, packed = [], 0, sum(each.stat().st_size for each in paths if each.is_file())
+    for file in (file for each in paths for file in _unpacked(SourceFile(each), wanted)):
+        files.append(file)
+        for size in file.unpacked_sizes():
+            _check_size(unpacked := unpacked + size, packed, str(path))
+    if not files:
         raise UserError(f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path")
-    return chain([first], files)
+    return files
 
 
 def paths_in(path: Path, visited: set[Path]) -> Iterator[Path]:
@@ -148,8 +187,8 @@ def _unpacked(file: SourceFile, wanted: Callable[[str], bool]) -> Iterator[Sourc
 
 
 @lru_cache(maxsize=MAX_NESTING + 1)  # only these few stay open, however many archives there are
-def _members(file: SourceFile) -> dict[str, Callable[[], Any]]:
-    """How to open each file of an archive."""
+def _members(file: SourceFile) -> dict[str, _Member]:
+    """The files of an archive."""
     with file.open() as stream:
         if stream.seekable() and not file.members:
             whole: IO[bytes] = file.path.open("rb")
@@ -159,7 +198,7 @@ def _members(file: SourceFile) -> dict[str, Callable[[], Any]]:
         return _zip_members(file, whole) if file.head(4) in (b"PK\3\4", b"PK\5\6") else _tar_members(file, whole)
 
 
-def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
+def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
     archive = zipfile.ZipFile(stream)
     members = [each for each in archive.infolist() if not each.is_dir()]
     if any(each.filename in ("[Content_Types].xml", "mimetype") for each in members):
@@ -167,10 +206,10 @@ def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], 
     if any(each.flag_bits & 1 or each.compress_type not in _ZIP_METHODS for each in members):
         raise UserError(f"{file.name} is encrypted or packed in a rare way; unpack it first")
     file.check_unpacked_size(sum(each.file_size for each in members))
-    return {each.filename: partial(archive.open, each) for each in members}
+    return {each.filename: _Member(each.file_size, partial(archive.open, each)) for each in members}
 
 
-def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
+def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
     archive = tarfile.TarFile(fileobj=stream)
     members = [each for each in archive if each.isfile() or each.issym() or each.islnk()]
     stream.seek(archive.offset)
@@ -185,4 +224,4 @@ def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, Callable[[], 
             )
         return archive.extractfile(member)
 
-    return {each.name.removeprefix("./"): partial(opened, each) for each in members}
+    return {each.name.removeprefix("./"): _Member(each.size, partial(opened, each)) for each in members}

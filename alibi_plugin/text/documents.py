@@ -14,7 +14,7 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.options import DEFAULT_COLUMN
 from alibi_plugin.text import encoding
 from alibi_plugin.text.containers import SourceFile
-from alibi_plugin.text.rows import csv_rows, json_rows, parquet_rows
+from alibi_plugin.text.rows import csv_rows, json_rows, list_refusal, parquet_rows
 from alibi_plugin.text.unwrapping import is_hard_wrapped, unwrapped
 
 logger = logging.getLogger(__name__)
@@ -94,6 +94,8 @@ class Reader:
             yield Document(row := f"{name}, row {number}", self.text(text, row, codec))
 
     def _row_text(self, row: Any, name: str) -> str:
+        if isinstance(row, list):
+            raise list_refusal(name, self.column)
         if not isinstance(row, str):
             raise UserError(f"{name} has no text in {self.column!r}; mend the row, or pass --text-column")
         return (row.replace("\0", "") if self.drops_nul else row) or _WIKITEXT_BLANK

@@ -101,7 +101,7 @@ def chunks(pieces: Iterable[str], name: str) -> Iterator[str]:
     The cuts depend on the text alone, so its encoding can't change how it is tokenized.
     """
     pending = ""
-    for piece in pieces:
+    for piece in _batched(pieces):
         pending, start = pending + piece, 0
         while len(pending) - start > CHUNK_CHARS and (cut := _cut(pending, start)):
             yield pending[start:cut]
@@ -110,6 +110,17 @@ def chunks(pieces: Iterable[str], name: str) -> Iterator[str]:
             raise UserError(f"{name} runs {MAX_WORD_CHARS:,} characters without a space; break it into lines")
     if pending:
         yield pending if pending.endswith("\n") else pending + "\n"
+
+
+def _batched(pieces: Iterable[str]) -> Iterator[str]:
+    """Adding single lines to the pending text would copy all of that for each."""
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        if (size := size + len(piece)) > CHUNK_CHARS:
+            yield "".join(batch)
+            batch, size = [], 0
+    yield "".join(batch)
 
 
 def _cut(text: str, start: int) -> int:

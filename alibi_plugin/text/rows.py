@@ -4,11 +4,12 @@ import csv
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from functools import partial
+from itertools import accumulate, chain, islice
 from typing import IO, Any
 
 from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.containers import SourceFile, most_unpacked
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,11 @@ def json_rows(text: IO[str], name: str, column: str) -> Iterator[Any]:
     arrays = (_rows_in(value, alone=len(opening) == 1) for value in chain(opening, values_in_turn))
     for number, row in enumerate(chain.from_iterable(arrays), 1):
         if isinstance(row, dict) and column not in row:
-            raise _no_column(f"{name}, row {number},", column, row)
+            strings = [key for key, cell in row.items() if isinstance(cell, str)]
+            lists = [key for key, cell in row.items() if isinstance(cell, list)]
+            if lists and not strings:
+                raise list_refusal(f"{name}, row {number}", lists[0])
+            raise _no_column(f"{name}, row {number},", column, strings or row)
         yield row[column] if isinstance(row, dict) else row
 
 
@@ -94,12 +99,31 @@ def parquet_rows(file: SourceFile, column: str) -> Iterator[Any]:
             table = parquet.ParquetFile(source, buffer_size=_PARQUET_BATCH_BYTES, pre_buffer=False)
             if column not in table.schema_arrow.names:
                 raise _no_column(file.name, column, table.schema_arrow.names)
-            size = sum(table.metadata.row_group(i).total_byte_size for i in range(table.num_row_groups))
-            rows = min(2**14, max(1, _PARQUET_BATCH_BYTES * table.metadata.num_rows // max(1, size)))
-            for batch in table.iter_batches(rows, columns=[column]):
+            batches = partial(table.iter_batches, _rows_per_batch(table.metadata, file, column), columns=[column])
+            # Rows may repeat one stored text, so only reading them tells their size. That is quick beside tokenizing.
+            for size in accumulate(sum(len(str(row)) for row in batch[0].to_pylist()) for batch in batches()):
+                file.check_unpacked_size(size)
+            for batch in batches():
                 yield from batch[0].to_pylist()
     except (pyarrow.ArrowException, UnicodeError) as error:
         raise UserError(f"{file.name} is not readable Parquet ({first_line(error)}); fetch it again") from None
+
+
+def _rows_per_batch(metadata: Any, file: SourceFile, column: str) -> int:
+    """So few that a batch stays within the limit on unpacking, even if each row repeats all that its group stores."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+    sizes = [1, *(each.total_uncompressed_size for each in chunks if each.path_in_schema.startswith(column))]
+    file.check_unpacked_size(sum(sizes))
+    usual = _PARQUET_BATCH_BYTES * metadata.num_rows // sum(sizes)
+    return max(1, min(2**14, usual, most_unpacked(file.path.stat().st_size) // max(sizes)))
+
+
+def list_refusal(where: str, column: str) -> UserError:
+    return UserError(
+        f"{where} has no text in {column!r} but a list, such as the turns of a chat; "
+        "join each row's list into one string, in the form that the model should learn"
+    )
 
 
 def _no_column(where: str, column: str, names: Iterable[str]) -> UserError:
