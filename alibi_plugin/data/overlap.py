@@ -4,7 +4,7 @@ Two kinds of fingerprint are compared. Whole lines find rows that come in anothe
 space, find copies that have short lines, very long ones, or other line breaks.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class Overlap(NamedTuple):
 class Copies:
     """What a training text has of each held-out split. Memory grows only with the held-out text."""
 
-    def __init__(self, held_out: dict[str, Iterable[bytes]], train: Iterable[bytes]) -> None:
+    def __init__(self, held_out: Mapping[str, Iterable[bytes]], train: Iterable[bytes]) -> None:
         self._splits = {split: _Distinct.of(blocks) for split, blocks in held_out.items()}
         lines = np.unique(np.concatenate([each.lines for each in self._splits.values()]))
         passages = np.unique(np.concatenate([each.passages for each in self._splits.values()]))
