@@ -21,6 +21,7 @@ from helpers import (
     needs_shared,
     refusal,
     run,
+    stock_preprocess,
     weights,
 )
 from omegaconf import OmegaConf
@@ -52,16 +53,8 @@ def test_all_eight_of_the_authors_figures():
 @needs_shared
 def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsys):
     original, data, converted = AUTHORS / "checkpoint.pt", tmp_path / "data", tmp_path / "converted.pt"
-    alibi_lm(
-        "prepare",
-        AUTHORS / "valid.txt",
-        "--valid",
-        AUTHORS / "valid.txt",
-        "--srcdict",
-        AUTHORS / "dict.txt",
-        "--destdir",
-        data,
-    )
+    text = AUTHORS / "valid.txt"
+    stock_preprocess("--trainpref", text, "--validpref", text, "--srcdict", AUTHORS / "dict.txt", "--destdir", data)
     assert "pass --position alibi" in refusal(capsys, "eval", data, "--path", original)
     with pytest.raises(UserError, match="alibi-lm convert"):
         fairseq_eval_lm(data, original, "--tokens-per-sample 32")

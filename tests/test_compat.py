@@ -187,8 +187,9 @@ def test_blocks_equal_fairseqs_own(corpus, mode, size):
 
 def test_a_block_of_one_enormous_line_does_not_copy_the_line(tmp_path, monkeypatch):
     (tmp_path / "text").write_text(chain_text(1000).replace("\n", " ") * 40)
+    (tmp_path / "held").write_text("w1\n")
     alibi_lm(
-        "prepare", tmp_path / "text", "--valid", tmp_path / "text", "--tokenizer none --destdir", tmp_path / "data"
+        "prepare", tmp_path / "text", "--valid", tmp_path / "held", "--tokenizer none --destdir", tmp_path / "data"
     )
     lines = MMapIndexedDataset(str(tmp_path / "data/train"))
     blocks = TokenBlockDataset(lines, lines.sizes, 64, pad=1, eos=2, include_targets=True)

@@ -321,7 +321,8 @@ def test_the_receptive_field_ends_where_the_windows_do(position):
 def test_the_report_is_self_contained_and_its_text_stays_text(tmp_path):
     words = '<script>alert(1)</script> "><img &amp; {{7*7}} plain\n'
     (tmp_path / "text").write_text(words * 200)
-    alibi_lm("prepare", tmp_path / "text", "--tokenizer none --destdir", tmp_path / "data")
+    (valid := tmp_path / "held").write_text("plain\n")
+    alibi_lm("prepare", tmp_path / "text", "--valid", valid, "--tokenizer none --destdir", tmp_path / "data")
     checkpoint = fairseq_train(tmp_path / "data", tmp_path / "<i>run")
     alibi_lm("inspect --text", tmp_path / "text", "--path", checkpoint, "--windows 2 --out", tmp_path / "report")
     page, parser, tags, text = (tmp_path / "report/report.html").read_text(), HTMLParser(), set(), []

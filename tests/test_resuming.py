@@ -135,7 +135,7 @@ def numbered(tmp_path_factory):
     """Each word of the text occurs once, so the targets of a batch say which text it is."""
     draw, words = random.Random(0), iter(range(10**6))
     lines = [" ".join(f"w{next(words)}" for _ in range(draw.randrange(1, 25))) + "\n" for _ in range(90)]
-    return prepare_text(tmp_path_factory.mktemp("numbered"), "".join(lines), "".join(lines[:9]))
+    return prepare_text(tmp_path_factory.mktemp("numbered"), "".join(lines), "w0 w2 w1\n")
 
 
 @pytest.fixture

@@ -148,17 +148,11 @@ def test_the_first_tokens_have_bits_per_byte_and_cost_only_their_own_text(lossle
     assert sum(read) <= encoding.CHUNK_CHARS
 
 
-def test_a_corpus_from_another_tokenizer_than_the_models_gets_a_warning(lossless, texts, tmp_path, caplog):
+def test_a_corpus_from_another_tokenizer_than_the_models_gets_a_warning(lossless, tmp_path, caplog):
     checkpoint = fairseq_train(lossless, tmp_path / "run", "--max-update 1")
     evaluate(tmp_path, lossless, "--path", checkpoint, "--lengths 16")
     assert "another tokenizer" not in caplog.text
-    alibi_lm(
-        "prepare",
-        texts,
-        "--srcdict",
-        shutil.copyfile(lossless / "dict.txt", tmp_path / "dict.txt"),
-        "--destdir",
-        tmp_path / "words",
-    )
+    settings = shutil.copytree(lossless, tmp_path / "words") / "tokenizer-settings.json"
+    settings.write_text('{"format_version": 1, "name": "none", "language": "en", "unwrap": "no"}')
     evaluate(tmp_path, tmp_path / "words", "--path", checkpoint, "--lengths 16")
     assert "another tokenizer" in caplog.text
