@@ -1,6 +1,6 @@
 """Drawing held-out text from the training text, and keeping its copies out of that.
 
-The hash of a document decides its split, so more documents move none from train into valid or test.
+The hash of a document decides its split, and not its place, so that a corpus can grow and keep its splits.
 """
 
 import logging
