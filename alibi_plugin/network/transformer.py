@@ -77,12 +77,15 @@ class Transformer(nn.Module):
         last: int | None = None,
         hiddens: list[Tensor] | None = None,
         observer: Observer | None = None,
+        embeddings: Tensor | None = None,
+        packed: Tensor | None = None,
     ) -> Prediction:
         """What follows each of the `last` of (B, T) tokens. With a `state`, they continue those that it has seen.
 
-        The embeddings and each layer's output are appended to `hiddens`.
+        The embeddings and each layer's output are appended to `hiddens`. `embeddings` replace the tokens' own.
+        `packed` has (B, T) positions that start again at 0 for each example in a row, and goes with no `state`.
         """
-        x, context = self._begin(tokens, state, observer)
+        x, context = self._begin(tokens, state, observer, embeddings, packed)
         last = min(last or x.size(1), x.size(1))
         heads = {name: head for name in ("pointer", "neural_cache") if (head := getattr(self, name)) is not None}
         # The top layer need not compute the other positions, unless something points at them.
@@ -121,7 +124,14 @@ class Transformer(nn.Module):
                 f"tokens; use at most {limit}, or train with a larger --max-target-positions"
             )
 
-    def _begin(self, tokens: Tensor, state: DecodingState | None, observer: Observer | None) -> tuple[Tensor, Context]:
+    def _begin(
+        self,
+        tokens: Tensor,
+        state: DecodingState | None,
+        observer: Observer | None,
+        embeddings: Tensor | None = None,
+        packed: Tensor | None = None,
+    ) -> tuple[Tensor, Context]:
         """The embeddings, and what the layers share."""
         padding, start = tokens == PAD, state.length if state else 0
         earlier = state.advance(padding) if state else 0
@@ -133,20 +143,25 @@ class Transformer(nn.Module):
             positions, documents = positions.minimum(packing.positions), packing.documents(keys)
             if state:
                 state.packing = packing
-        x, method = self.embed(tokens, positions), self.embed_positions
+        if packed is not None:
+            positions = positions.minimum(packed)
+            documents = ((positions == 0) & ~padding).cumsum(1)
+        x, method = self.embed(tokens, positions, embeddings), self.embed_positions
         hidden = state.padding if state else _padding_before_tokens(padding)
         bias = shared_bias(method, keys, x)
         return x, Context(method, bias, positions, start, hidden, window, 0, observer, documents, unpacked)
 
-    def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:
         """(B, T, C): the first layer's input."""
-        return self.dropout(_optionally(self.layernorm_embedding, self.unnormalised_embeddings(tokens, positions)))
+        x = self.unnormalised_embeddings(tokens, positions, embeddings)
+        return self.dropout(_optionally(self.layernorm_embedding, x))
 
-    def unnormalised_embeddings(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def unnormalised_embeddings(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:
         if self.embed_positions.max_length is not None:
             self.check_length(int(positions.max()) + 1)
         with torch.autocast(tokens.device.type, enabled=False):  # the residual stream keeps the weights' precision
-            x = self.embed_tokens(tokens) * (1.0 if self.config.no_scale_embedding else math.sqrt(self.config.width))
+            x = self.embed_tokens(tokens) if embeddings is None else embeddings
+            x = x * (1.0 if self.config.no_scale_embedding else math.sqrt(self.config.width))
         x = _optionally(self.project_in_dim, _optionally(self.quant_noise, x))
         added = embedded(self.embed_positions, positions)
         return x if added is None else x + added.to(x.dtype)
