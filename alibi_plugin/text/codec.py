@@ -47,6 +47,7 @@ class TokenStream:
 
 class TextCodec:
     end_of_text: str | None = None  # a marker after which a model's writing means nothing
+    end_token: int | None = None  # its id
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.symbols = vocabulary, vocabulary.symbols

@@ -75,6 +75,8 @@ class WholeTextCodec(TextCodec):
         specials = [-1 if each is None else each for each in settings["specials"]]
         self.end_of_text = settings["end"]
         self.their_ids = np.array([*specials, *_others(settings["size"], specials)])  # by our id
+        end = self.tokenizer.library.token_to_id(self.end_of_text) if self.end_of_text else None
+        self.end_token = int(self.our_ids[end]) if end is not None and end < settings["size"] else None
 
     @cached_property
     def our_ids(self) -> np.ndarray:
