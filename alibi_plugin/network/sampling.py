@@ -17,12 +17,16 @@ _PROMPT_TOKENS_AT_ONCE = 2**13
 
 
 @torch.inference_mode()
-def generate(decoder: Transformer, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
-    """The new token ids of each prompt. Up to rounding, they don't depend on the other prompts."""
+def generate(
+    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, end: int | None = None
+) -> list[list[int]]:
+    """The new token ids of each prompt, before any `end`. Up to rounding, they don't depend on the other prompts."""
     decoder.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
+    ends = [EOS] * decoding.stop_at_newline + ([] if end is None else [end])
     generated: dict[int, list[int]] = {}
     for rows in _alike_in_length(prompts, decoding.max_new_tokens):
-        generated.update(zip(rows, _generate_batch(decoder, [prompts[row] for row in rows], decoding), strict=True))
+        batch = _generate_batch(decoder, [prompts[row] for row in rows], decoding, ends)
+        generated.update(zip(rows, batch, strict=True))
     return [generated[row] for row in range(len(prompts))]
 
 
@@ -38,13 +42,15 @@ def _alike_in_length(prompts: list[list[int]], new_tokens: int) -> Iterator[list
         yield rows
 
 
-def _generate_batch(decoder: Transformer, prompts: list[list[int]], decoding: Decoding) -> list[list[int]]:
+def _generate_batch(
+    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, ends: list[int]
+) -> list[list[int]]:
     state = DecodingState(decoder.num_layers, len(prompts))
     prediction = _read_prompts(decoder, prompts, state)
-    search = _Search(decoder, decoding, len(prompts))
+    search = _Search(decoder, decoding, len(prompts), ends)
     for step in range(decoding.max_new_tokens):
         parents, tokens = search.step(search.log_probs(prediction))
-        if step + 1 == decoding.max_new_tokens or (decoding.stop_at_newline and search.finished.all()):
+        if step + 1 == decoding.max_new_tokens or (ends and search.finished.all()):
             break
         if decoding.beam > 1:
             state.reorder(parents)
@@ -64,10 +70,11 @@ def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: Decodin
 class _Search:
     """Rows are prompts at first, and then prompts × beams."""
 
-    def __init__(self, decoder: Transformer, decoding: Decoding, prompts: int) -> None:
+    def __init__(self, decoder: Transformer, decoding: Decoding, prompts: int, ends: list[int]) -> None:
         self._decoding, self._prompts = decoding, prompts
         device = decoder.device
-        self._never = torch.tensor([BOS, PAD, *decoder.config.fillers], device=device)
+        self._ends = torch.tensor(ends, dtype=torch.int64, device=device)
+        self._never = torch.tensor([*{BOS, PAD, *decoder.config.fillers} - {*ends}], device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
         self._generators = [torch.Generator().manual_seed(decoding.seed % 2**63) for _ in range(prompts)]
         self._scores = torch.zeros(prompts, dtype=torch.float64, device=device)
@@ -76,14 +83,14 @@ class _Search:
         self._steps: list[tuple[Tensor, Tensor]] = []
 
     def log_probs(self, prediction: Prediction) -> Tensor:
-        """(rows, V). A finished row can only repeat its line end, at no cost."""
+        """(rows, V). A finished row can only repeat an end, at no cost."""
         log_probs = prediction.log_probs()[:, 0]
         if log_probs.isnan().any():
             raise UserError("the model's probabilities are not finite; it has diverged, or needs float32")
         log_probs = log_probs.float().index_fill_(1, self._never, -math.inf)
-        if self._decoding.stop_at_newline:
+        if len(self._ends):
             log_probs[self.finished] = -math.inf
-            log_probs[self.finished, EOS] = 0
+            log_probs[self.finished, self._ends[0]] = 0
         return log_probs
 
     def step(self, log_probs: Tensor) -> tuple[Tensor, Tensor]:
@@ -98,12 +105,12 @@ class _Search:
             parents, tokens = (first_rows[:, None] + chosen // words).flatten(), (chosen % words).flatten()
         self._scores = self._scores[parents] + log_probs[parents, tokens]
         self._lengths = self._lengths[parents] + ~self.finished[parents]
-        self.finished = (tokens == EOS) & self._decoding.stop_at_newline
+        self.finished = torch.isin(tokens, self._ends)
         self._steps.append((parents, tokens))
         return parents, tokens
 
     def best(self) -> list[list[int]]:
-        """For each prompt, the row with the highest log-probability per token, without a final line end."""
+        """For each prompt, the row with the highest log-probability per token, without its end."""
         per_token = (self._scores / self._lengths).view(self._prompts, -1)
         rows = per_token.argmax(1) + torch.arange(self._prompts, device=per_token.device) * per_token.size(1)
         lengths = (self._lengths - self.finished.long())[rows].tolist()
