@@ -58,13 +58,14 @@ def writing(path: Path) -> Iterator[None]:
 def built_aside(path: Path) -> Iterator[Path]:
     """The same for a new file or folder, which the caller makes. After a failure nothing is left, not even parents."""
     new_parents = [parent for parent in path.parents if not parent.exists()]
-    path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as folder:
-            yield (aside := Path(folder, path.name))
-            for file in filter(Path.is_file, Path(folder).rglob("*")):
-                sync(file)
-            aside.rename(path)
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as folder:
+                yield (aside := Path(folder, path.name))
+                for file in filter(Path.is_file, Path(folder).rglob("*")):
+                    sync(file)
+                aside.rename(path)
     finally:
         for parent in new_parents:
             with suppress(OSError):  # it is not empty
