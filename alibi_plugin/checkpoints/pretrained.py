@@ -25,6 +25,7 @@ from alibi_plugin.text.whole import TheirTokenizer, WholeTextCodec, whole_text_v
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
 _LOGITS_AT_ONCE = 2**22
+_MPT_FLOATS = {"clip_qkv", "softmax_scale", "logit_scale", "embedding_fraction", "layer_norm_epsilon"}
 
 
 def is_pretrained(path: Path) -> bool:
@@ -46,6 +47,11 @@ class Repository:
         """With one of the library's Auto classes."""
         with quiet_transformers() as transformers:
             try:
+                settings, _ = transformers.PreTrainedConfig.get_config_dict(str(self.path))
+                if settings.get("model_type") == "mpt" and not self.trusts_code:
+                    options["config"] = transformers.MptConfig.from_dict(_with_strict_types(settings))
+                    if kind == "AutoConfig":
+                        return options["config"]
                 loader = getattr(transformers, kind).from_pretrained
                 return loader(str(self.path), trust_remote_code=self.trusts_code, **options)
             except MemoryError:
@@ -75,10 +81,25 @@ class Repository:
     def _why_not(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
             return f"{self.path} has code of its own; if you trust it, `eval` and `context` take --trust-remote-code"
-        cause = first_line(error)[:160]
+        cause = " ".join(str(error).split())[:200] or first_line(error)
         if self.path.exists():
             return f"transformers can't open {self.path} as a causal language model ({cause}); check the folder"
         return f"{self.path} is not a file, nor a causal model that the Hub gives ({cause}); check the path or name"
+
+
+def _with_strict_types(settings: dict[str, Any]) -> dict[str, Any]:
+    """Published MPT configs write 6 for 6.0, and the reverse, which `transformers` refuses."""
+
+    def typed(name: str, value: Any) -> Any:
+        if name == "attn_pdrop":  # it must be a whole number there, and no dropout applies to scoring
+            return 0
+        if isinstance(value, dict):
+            return _with_strict_types(value)
+        if type(value) is int and name in _MPT_FLOATS:
+            return float(value)
+        return int(value) if type(value) is float and value.is_integer() and name not in _MPT_FLOATS else value
+
+    return {name: typed(name, value) for name, value in settings.items()}
 
 
 @contextmanager
