@@ -22,6 +22,7 @@ from alibi_plugin.text.whole import TheirTokenizer, WholeTextCodec, whole_text_v
 
 _BLOOM_LENGTH = 2048  # at which the published ones were trained; their settings don't all say
 _USUAL_BIAS_MAX = 8
+_EXACT_GELU = (None, {"name": "gelu"}, {"name": "gelu", "approximate": "none"})
 _CHECKED_LENGTH = 128  # half the sample's
 _OUR_LAYER = ("self_attn_layer_norm", "qkv", "self_attn.out_proj", "final_layer_norm", "fc1", "fc2")
 _MPT_LAYER = ("norm_1", "attn.Wqkv", "attn.out_proj", "norm_2", "ffn.up_proj", "ffn.down_proj")
@@ -40,11 +41,12 @@ def import_model(path: Path, destination: Path) -> str:
             f"{path} is a {settings.model_type} model, and only BLOOM and MPT convert; `eval` takes it as it is"
         )
     flags = (_bloom_flags if settings.model_type == "bloom" else _mpt_flags)(settings, path)
-    tokenizer, model = repository.tokenizer(), repository.model()
+    tokenizer, size = repository.tokenizer(), settings.vocab_size
+    vocabulary = whole_text_vocabulary(tokenizer, size, _specials(tokenizer, size, path), str(path))
+    model = repository.model()
     if lost := [name for name in model.unused_weights if not name.startswith("lm_head")]:
         raise UserError(f"{path} has the weight {lost[0]}, which transformers would ignore; it can't be converted")
     inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    vocabulary = whole_text_vocabulary(tokenizer, len(inputs), _specials(tokenizer, len(inputs), path), str(path))
     flags |= {"no_scale_embedding": True, "share_decoder_input_output_embed": inputs is outputs, "dropout": 0.0}
     flags |= {"decoder_ffn_embed_dim": 4 * settings.hidden_size, "norm_epsilon": settings.layer_norm_epsilon}
     flags |= {"decoder_embed_dim": settings.hidden_size, "decoder_layers": settings.num_hidden_layers}
@@ -70,6 +72,12 @@ def _mpt_flags(settings: Any, path: Path) -> dict[str, Any]:
     attention = settings.attn_config
     unusual = {"qk_ln": attention.qk_ln, "prefix_lm": attention.prefix_lm, "logit_scale": settings.logit_scale}
     unusual |= {"learned_positions": not attention.alibi, "rms_norm": "rms" in settings.norm_type}
+    # Later settings of MPT's own code. `transformers` ignores them, so the check would miss them.
+    feed_forward = getattr(settings, "ffn_config", None) or {}
+    unusual |= {name: getattr(attention, name, None) for name in ("rope", "attn_logit_softcapping")}
+    unusual |= {name: getattr(settings, name, None) for name in ("final_logit_softcapping", "block_overrides")}
+    unusual["sliding_window_size"] = getattr(attention, "sliding_window_size", -1) != -1
+    unusual["ffn_act_fn"] = feed_forward.get("ffn_act_fn") not in _EXACT_GELU
     _refuse(path, **unusual, softmax_scale_and_clip_qkv=attention.softmax_scale and attention.clip_qkv)
     flags = {"tokens_per_sample": settings.max_seq_len, "activation_fn": "gelu", "clip_qkv": attention.clip_qkv or None}
     if attention.alibi_bias_max != _USUAL_BIAS_MAX:
@@ -93,7 +101,7 @@ def _specials(tokenizer: TheirTokenizer, size: int, path: Path) -> list[int]:
     never_in_utf8 = [ids[chr(byte)] for byte in range(0xF8, 0x100)] if is_bytes else []
     markers = sorted(
         (each for each in added if added[each].special and each < size),
-        key=lambda each: "pad" not in added[each].content,
+        key=lambda each: (added[each].content == tokenizer.end, "pad" not in added[each].content),
     )
     spare = [each for each in (*unused, *never_in_utf8, *markers) if each not in (tokenizer.start, tokenizer.unknown)]
     if len(spare) < 3 - (tokenizer.unknown is not None):
