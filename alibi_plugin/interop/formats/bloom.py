@@ -2,6 +2,9 @@
 
 BLOOM normalises its embeddings, and has feed-forward blocks of 4 times its width. So the model is widened with channels
 that stay zero, and two of those give every embedding the same norm, which leaves that normalisation nothing to change.
+
+Writing ReLU as a GELU leaves tiny weights in each block's second matrix, which one step of Adam would swamp. So the
+residual stream is scaled up until those have their own size again. The norms cancel that.
 """
 
 import math
@@ -23,6 +26,8 @@ TOOL = "transformers"
 NORMALISES_TEXT = True
 APPROXIMATED = {"gelu"}  # by its tanh form
 
+_RELU_STREAM_SCALE = 2.0**12
+
 # By the fields of `Block`.
 LAYER_NAMES = (
     *("input_layernorm", "self_attention.query_key_value", "self_attention.dense"),
@@ -42,16 +47,20 @@ def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
         table, norm = network.unnormalised_embeddings(tokens, tokens * 0)[0], affine(network.layernorm_embedding)
     else:
         table, norm = wide.embeddings(plain.inputs)
-    parts = {"word_embeddings_layernorm": norm, "ln_f": wide.norm(plain.final_norm)}
+    parts = {
+        "word_embeddings_layernorm": Affine(*(each * wide.scale for each in norm)),
+        "ln_f": wide.norm(plain.final_norm),
+    }
     for index, block in enumerate(plain.blocks):
         parts |= {f"h.{index}.{name}": part for name, part in zip(LAYER_NAMES, wide.block(block), strict=True)}
     weights = {f"transformer.{name}.{kind}": x for name, part in parts.items() for kind, x in part._asdict().items()}
-    weights["transformer.word_embeddings.weight"] = table
+    weights["transformer.word_embeddings.weight"] = table * wide.scale
     weights["lm_head.weight"] = _padded(plain.outputs, config.vocabulary, wide.width)
     settings = {"model_type": "bloom", "architectures": ["BloomForCausalLM"], "tie_word_embeddings": False}
     sizes = {"hidden_size": wide.width, "n_layer": len(plain.blocks), "n_head": config.heads}
-    notes = ["Its weights are rescaled to fit BLOOM. Run it in float32 alone, and don't fine-tune it."]
-    write_folder(folder, checkpoint, weights, settings | sizes | {"layer_norm_epsilon": wide.epsilon}, notes)
+    settings["layer_norm_epsilon"] = wide.epsilon * wide.scale**2
+    notes = ["Its weights are rescaled to fit BLOOM. Run it in float32, which is the default."]
+    write_folder(folder, checkpoint, weights, settings | sizes, notes)
 
 
 def answer(folder: Path, text: str) -> Answer:
@@ -78,6 +87,11 @@ class _Widening:
     def dilution(self) -> float:
         """Of the residual stream's variance, by the channels that stay zero."""
         return self.config.width / self.width
+
+    @property
+    def scale(self) -> float:
+        """Of the residual stream."""
+        return _RELU_STREAM_SCALE if self.config.activation_fn == "relu" else 1.0
 
     @property
     def epsilon(self) -> float:
@@ -113,7 +127,7 @@ class _Widening:
 
     def _adding(self, part: Affine, inputs: int) -> Affine:
         """What it adds to the residual stream gets a mean of zero, like the new channels. The norms ignore that."""
-        weight, bias = (each - each.mean(0) for each in part)
+        weight, bias = ((each - each.mean(0)) * self.scale for each in part)
         return Affine(_padded(weight, self.width, inputs), _padded(bias, self.width))
 
 
