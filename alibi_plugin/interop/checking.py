@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import SPECIALS, UNK
 from alibi_plugin.text.codec import TextCodec
@@ -73,6 +73,11 @@ def compared(
         theirs = answer()
     except MissingTool as missing:
         return f"not checked, since {missing}"
+    except UserError:
+        raise
+    except Exception as error:  # a user's own position method runs there, and may raise anything
+        cause = first_line(error)[:160]
+        raise UserError(f"{tool} fails on a sample text ({cause}), so nothing was written; {_REMEDY}") from error
     if theirs.ids != ids:
         place = next((i for i, pair in enumerate(zip(ids, theirs.ids, strict=False)) if pair[0] != pair[1]), len(ids))
         raise UserError(f"{tool} cuts a sample text differently, from token {place}, so nothing was written; {_REMEDY}")

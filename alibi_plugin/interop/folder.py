@@ -1,6 +1,7 @@
 """A model's folder for `transformers`: weights, settings, tokenizer and model card."""
 
 import importlib
+import json
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,8 @@ from alibi_plugin.errors import import_extra
 from alibi_plugin.interop.checking import SCORED, Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer, tokenizer_settings
 from alibi_plugin.options import BOS, PAD
-from alibi_plugin.output.files import write_bytes, write_json
+
+_TOKENS_AT_ONCE = 128  # BLOOM holds all their scores
 
 _CARD = """---
 library_name: transformers
@@ -36,7 +38,6 @@ print(generate("It was", max_new_tokens=30)[0]["generated_text"])
 
 - The tokenizer puts token {config.start_token} before each text, as in training. Give lm-evaluation-harness
   `prefix_token_id={config.start_token}` and a `max_length`, and for perplexity tasks also `add_bos_token=False`.
-- No token ends generation, so set `max_new_tokens`.
 {notes}"""
 
 
@@ -44,21 +45,37 @@ def write_folder(
     folder: Path, checkpoint: Checkpoint, weights: dict[str, Tensor], settings: dict[str, Any], notes: list[str]
 ) -> None:
     config, codec = checkpoint.config, checkpoint.codec
-    save_file = import_extra("safetensors.torch", "transformers").save_file
     tokenizer = fast_tokenizer(codec, config.start_token)
-    ids = {"bos_token_id": config.start_token, "eos_token_id": None, "pad_token_id": PAD}
-    write_json(folder / "config.json", settings | ids | {"vocab_size": config.vocabulary, "dtype": "float32"})
-    write_json(folder / "generation_config.json", ids | {"suppress_tokens": [BOS, PAD, *config.fillers]})
-    write_json(folder / "tokenizer_config.json", tokenizer_settings(codec, tokenizer))
-    write_bytes(folder / "tokenizer.json", tokenizer.to_str().encode())
-    stored = {name: each.detach().contiguous().clone() for name, each in weights.items()}
-    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    ids = {"bos_token_id": config.start_token, "eos_token_id": codec.end_token, "pad_token_id": PAD}
+    never = [token for token in (BOS, PAD, *config.fillers) if token != ids["eos_token_id"]]
+    folder.mkdir()
+    _write_json(folder / "config.json", settings | ids | {"vocab_size": config.vocabulary, "dtype": "float32"})
+    _write_json(folder / "generation_config.json", ids | {"suppress_tokens": never})
+    _write_json(folder / "tokenizer_config.json", tokenizer_settings(codec, tokenizer))
+    (folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())
+    _write_weights(folder / "model.safetensors", weights)
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # the library makes it private
-    write_bytes(folder / "README.md", _card(folder.name, checkpoint, stored, "auto_map" in settings, notes).encode())
+    (folder / "README.md").write_bytes(_card(folder.name, checkpoint, weights, "auto_map" in settings, notes).encode())
+
+
+def _write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _write_weights(path: Path, weights: dict[str, Tensor]) -> None:
+    save_file = import_extra("safetensors.torch", "transformers").save_file
+    from safetensors import SafetensorError
+
+    try:
+        save_file({name: each.detach().contiguous().clone() for name, each in weights.items()}, path, {"format": "pt"})
+    except SafetensorError as error:  # its name for a failed write
+        raise OSError(error) from None
 
 
 def _card(name: str, checkpoint: Checkpoint, weights: dict[str, Tensor], has_code: bool, notes: list[str]) -> str:
     tokenizer = checkpoint.codec.tokenizer
+    if checkpoint.codec.end_token is None:
+        notes = ["No token ends generation, so set `max_new_tokens`.", *notes]
     if tokenizer.pretokenized or tokenizer.name == "moses":
         notes = [
             *notes,
@@ -88,4 +105,10 @@ def check_transformers_is_there() -> None:
 @torch.inference_mode()
 def answer_of(model: Any, folder: Path, text: str) -> Answer:
     ids = Repository(folder).load("PreTrainedTokenizerFast")(text).input_ids
-    return Answer(ids, model(torch.tensor([ids]), logits_to_keep=SCORED, use_cache=False).logits[0])
+    earlier, cache = ids[:-SCORED], dict[str, Any]()
+    for first in range(0, len(earlier), _TOKENS_AT_ONCE):
+        output = model(
+            torch.tensor([earlier[first : first + _TOKENS_AT_ONCE]]), logits_to_keep=1, use_cache=True, **cache
+        )
+        cache = {name: value for name, value in output.items() if name != "logits"}  # releases differ in its name
+    return Answer(ids, model(torch.tensor([ids[-SCORED:]]), **cache).logits[0])

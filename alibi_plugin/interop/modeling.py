@@ -1,102 +1,307 @@
-"""The network as a model of `transformers`. Its logits are log-probabilities."""
+"""The network as a model of `transformers`, with the members of Llama's classes. Its logits are log-probabilities."""
 
-from dataclasses import fields
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, ClassVar, NoReturn
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import can_return_tuple
 
-from alibi_plugin.network import DecodingState, NetworkConfig, Transformer
-from alibi_plugin.options import PAD
+from alibi_plugin.attention.backends.reference import weights_of
+from alibi_plugin.errors import UserError
+from alibi_plugin.interop.layout import Layout, layout_of
+from alibi_plugin.network import Context, DecodingState, Layer, NetworkConfig, Prediction, Transformer
+from alibi_plugin.network.loss import log_softmax
+from alibi_plugin.network.transformer import give_parts
+from alibi_plugin.options import PAD, UNK
+from alibi_plugin.positions import Position
 
 _CACHE = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
 _IGNORED = -100  # in labels
 
+# With label smoothing, `Trainer` shifts the labels only for the classes in this table.
+MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["alibi_lm"] = "AlibiForCausalLM"
+
 
 class AlibiConfig(PreTrainedConfig):
-    """Its `network` has the fields of `NetworkConfig`."""
+    """Its `network` has the fields of `NetworkConfig`. Settings under the library's own names override those."""
 
     model_type = "alibi_lm"
+    keys_to_ignore_at_inference: ClassVar = [_CACHE]
+    use_cache: bool = True
+
+    def network_config(self) -> NetworkConfig:
+        return replace(
+            NetworkConfig(**self.network),
+            vocabulary=self.vocab_size,
+            decoder_layers=self.num_hidden_layers,
+            decoder_embed_dim=self.hidden_size,
+            decoder_ffn_embed_dim=self.intermediate_size,
+            decoder_attention_heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads,
+            attention_dropout=self.attention_dropout,
+        )
 
 
 class AlibiCache(DecodingState):
     is_compileable = False
 
-    def get_seq_length(self, layer: int = 0) -> int:
+    def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.length
 
     def reorder_cache(self, order: Tensor) -> None:
-        self.reorder(order)
+        self.reorder(order.cpu())  # which indexes layers on any device
+
+    batch_select_indices = reorder_cache
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.reorder(torch.arange(len(self._authors)).repeat_interleave(repeats))
 
     def crop(self, length: int) -> NoReturn:
         raise NotImplementedError("this model's cache can't go back; generate without an assistant")
 
 
-class AlibiForCausalLM(PreTrainedModel, GenerationMixin):
+class AlibiLayer(GradientCheckpointingLayer, Layer):
+    """A learned bias table is an argument by itself, since reentrant checkpointing finds no tensor in a `Context`."""
+
+    def __call__(self, x: Tensor, context: Any, cache: Any = None, last: int | None = None) -> Tensor:
+        return super().__call__(x, context, cache, last, context.bias and context.bias.table)
+
+    def forward(self, x: Tensor, context: Any, cache: Any = None, last: int | None = None, table: Any = None) -> Tensor:
+        context = context if table is None else replace(context, bias=replace(context.bias, table=table))
+        return super().forward(x, context, cache, last)
+
+
+class _MovableContext(Context):
+    def to(self, device: torch.device, **_: Any) -> Context:
+        """`device_map` calls this on the arguments of each layer."""
+        return _moved(self, device)
+
+
+class AlibiDecoder(Transformer):
+    """The network without its linear output layer, in parts that the library can checkpoint, place and offload."""
+
+    def __init__(self, config: NetworkConfig) -> None:
+        super().__init__(config)
+        layers = [AlibiLayer(config) for _ in self.layers]
+        self.layers = nn.ModuleList(layers)
+        give_parts(self.embed_positions, (layer.self_attn for layer in layers))
+        self._modules.pop("output_projection", None)
+        # `device_map` fills devices in this order, and fetches a module's weights only while that module is called.
+        self._modules = {"embed_positions": self.embed_positions, **self._modules}
+        self.embed_positions.forward = _call
+
+    def _begin(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Context]:
+        x, context = self.embed_positions(super()._begin, *args, **kwargs)
+        return x, _MovableContext(**vars(context))
+
+
+@dataclass
+class _BackboneOutput(BaseModelOutputWithPast):
+    for_head: tuple[Prediction, Layout] | None = None
+
+
+class AlibiPreTrainedModel(PreTrainedModel):
     config_class = AlibiConfig
-    base_model_prefix = "decoder"
+    base_model_prefix = "model"
+    supports_gradient_checkpointing = True
+    _no_split_modules: ClassVar = ["AlibiLayer", "AdaptiveInput", "AdaptiveSoftmax", "Pointer"]
+    _supports_sdpa = True
     _is_stateful = True
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.decoder.embed_tokens
+
+    def set_input_embeddings(self, value: nn.Module) -> None:
+        self.decoder.embed_tokens = value
+
+    def get_decoder(self) -> nn.Module:
+        return self.base_model
+
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Module:
+        if self.decoder.config.adaptive_input or self.decoder.adaptive_softmax is not None:
+            raise UserError("this model's adaptive embeddings can't be resized; use the tokens that it has")
+        return super().resize_token_embeddings(*args, **kwargs)
+
+
+class AlibiModel(AlibiPreTrainedModel):
     def __init__(self, config: AlibiConfig) -> None:
         super().__init__(config)
-        self.decoder = Transformer(NetworkConfig(**config.network))
+        self.decoder = AlibiDecoder(config.network_config())
         first_names = {weight: name for name, weight in self.named_parameters()}
         every_name = self.named_parameters(remove_duplicate=False)
         self._tied_weights_keys = {name: first_names[each] for name, each in every_name if name != first_names[each]}
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
         cache: AlibiCache | None = None,
+        inputs_embeds: Tensor | None = None,
+        use_cache: bool | None = None,
         past_key_values: AlibiCache | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        head_takes: int | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        """`AlibiForCausalLM` says that its `head_takes` so many of the last positions, or 0 for all."""
+        if head_takes is None and (self.decoder.pointer is not None or self.decoder.adaptive_softmax is not None):
+            raise UserError(
+                "with a pointer or an adaptive softmax, logits don't follow from the backbone and a linear layer, as "
+                "TRL assumes; train with transformers' Trainer, and get features with output_hidden_states=True"
+            )
+        tokens, state = self._tokens(input_ids, inputs_embeds), past_key_values if cache is None else cache
+        if not isinstance(state, AlibiCache | None):
+            raise TypeError("this model takes only a cache that it has returned; pass none for the first tokens")
+        layout = layout_of(tokens, attention_mask, position_ids, state, self.decoder.embed_positions.absolute)
+        state = self._state(state, use_cache, layout)
+        hiddens: list[Tensor] | None = [] if self._wants("output_hidden_states", output_hidden_states) else None
+        weights: list[Tensor] | None = [] if self._wants("output_attentions", output_attentions) else None
+        prediction = self.decoder.predict(
+            tokens.masked_fill(~layout.real, PAD),
+            state,
+            last=head_takes if hiddens is None and weights is None else None,
+            hiddens=hiddens,
+            observer=None if weights is None else lambda call: weights.append(weights_of(call).to(call.q.dtype)),
+            embeddings=inputs_embeds,
+            packed=layout.positions if layout.is_packed else None,
+        )
+        outputs = {
+            "last_hidden_state": prediction.features,
+            _CACHE: state,
+            "hidden_states": hiddens and (*hiddens[:-1], prediction.features),
+            "attentions": weights and tuple(weights),
+            "for_head": None if head_takes is None else (prediction, layout),
+        }
+        return _BackboneOutput(**outputs)  # type: ignore[arg-type]
+
+    def _wants(self, setting: str, given: bool | None) -> bool:
+        return getattr(self.config, setting) if given is None else given
+
+    def _tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        if input_ids is not None and inputs_embeds is None:
+            return input_ids
+        if input_ids is not None or inputs_embeds is None:
+            raise UserError("pass exactly one of input_ids and inputs_embeds")
+        if self.decoder.config.pointer or self.decoder.config.document_mask:
+            raise UserError("this model's pointer or document mask reads the tokens; pass input_ids, not inputs_embeds")
+        return torch.full(inputs_embeds.shape[:2], UNK, device=inputs_embeds.device)
+
+    def _state(self, given: AlibiCache | None, use_cache: bool | None, layout: Layout) -> AlibiCache | None:
+        """A new cache is made by default, except in a training step."""
+        method, trains = self.decoder.embed_positions, self.training and torch.is_grad_enabled()
+        recomputes = trains and any(layer.gradient_checkpointing for layer in self.decoder.layers)
+        if layout.is_packed and method.absolute and type(method).rotate is not Position.rotate:
+            raise UserError("this model's rotation can't start again within a row; pad the examples instead of packing")
+        if layout.is_packed or recomputes:
+            if given is not None or (use_cache and layout.is_packed):
+                raise UserError("a cache goes with neither packed examples nor gradient checkpointing; drop the cache")
+            return None
+        if given is None and (self.config.use_cache and not trains if use_cache is None else use_cache):
+            return AlibiCache(self.decoder.num_layers, len(layout.real))
+        return given
+
+
+class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
+    def __init__(self, config: AlibiConfig) -> None:
+        super().__init__(config)
+        self.model, self.vocab_size = AlibiModel(config), config.vocab_size
+        if self.decoder.adaptive_softmax is None:
+            self.lm_head = nn.Linear(self.decoder.config.output_width, config.vocab_size, bias=False)
+            self._tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
+        self.post_init()
+
+    @property
+    def decoder(self) -> AlibiDecoder:
+        return self.model.decoder
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: AlibiCache | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
-        logits_to_keep: int = 0,
-        output_hidden_states: bool | None = None,
-        num_items_in_batch: Tensor | int | None = None,
-        **others: Any,
+        logits_to_keep: int | Tensor = 0,
+        past_key_values: AlibiCache | None = None,
+        **kwargs: Any,
     ) -> CausalLMOutputWithPast:
-        """Positions follow from the mask. A cache is made only if `use_cache` asks for one."""
-        if attention_mask is not None:
-            input_ids = input_ids.masked_fill(attention_mask[:, -input_ids.size(1) :] == 0, PAD)
-        _refuse_packing(input_ids, others.get("position_ids"))
-        state = self._state(past_key_values if cache is None else cache, use_cache, len(input_ids))
-        hiddens: list[Tensor] | None = [] if output_hidden_states else None
-        last = None if labels is not None or output_hidden_states else logits_to_keep
-        logits = self.decoder.predict(input_ids, state, last, hiddens).log_probs()
-        loss = None if labels is None else _mean_loss(logits, labels, input_ids, num_items_in_batch)
-        extras = {_CACHE: state, "hidden_states": hiddens and tuple(hiddens)}
-        return CausalLMOutputWithPast(loss=loss, logits=logits[:, -logits_to_keep:], **extras)
+        kept = slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep
+        outputs = self.model(
+            input_ids=input_ids,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            cache=past_key_values if cache is None else cache,
+            inputs_embeds=inputs_embeds,
+            use_cache=use_cache,
+            head_takes=logits_to_keep if isinstance(logits_to_keep, int) else 0,
+            return_dict=True,
+            **kwargs,
+        )
+        prediction, layout = outputs.for_head
+        logits, loss = self._log_probs(prediction)[:, kept], None
+        if (target := kwargs.get("shift_labels")) is None and labels is not None:
+            target = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
+        if target is not None:
+            loss = self._loss(logits, target, _has_target(layout)[:, kept], kwargs.get("num_items_in_batch"))
+        extras = {name: outputs.get(name) for name in (_CACHE, "hidden_states", "attentions")}
+        return CausalLMOutputWithPast(loss=loss, logits=logits, **extras)
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.decoder.embed_tokens
+    def _log_probs(self, prediction: Prediction) -> Tensor:
+        if self.decoder.adaptive_softmax is None:
+            log_probs = log_softmax(self.lm_head(prediction.features))
+        else:
+            log_probs = prediction.softmax(prediction.features)
+        device = prediction.copiers[0].keys.device if prediction.copiers else log_probs.device
+        return replace(prediction, softmax=lambda features: log_probs.to(device)).log_probs()
 
-    def _state(self, given: Any, wanted: bool | None, batch: int) -> AlibiCache | None:
-        if given is None:
-            return AlibiCache(self.decoder.num_layers, batch) if wanted else None
-        if not isinstance(given, AlibiCache):
-            raise TypeError("this model takes only a cache that it has returned; pass use_cache=True for the first")
-        return given
+    def _loss(self, logits: Tensor, target: Tensor, has_target: Tensor, count: Tensor | int | None) -> Tensor:
+        scored = target.masked_fill(~has_target.to(target.device), _IGNORED)
+        if count is not None:  # `Trainer` has also counted the labels that are dropped here
+            count = count * (scored != _IGNORED).sum().clamp(min=1) / (target != _IGNORED).sum().clamp(min=1)
+        return self.loss_function(
+            logits=logits, labels=None, vocab_size=logits.size(-1), num_items_in_batch=count, shift_labels=scored
+        )
+
+    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
+        """The tokenizer's EOS is suppressed only until fine-tuning makes it the end of generation."""
+        config, others = super()._prepare_generation_config(*args, **kwargs)
+        if config.suppress_tokens and config.eos_token_id is not None:
+            ends = torch.as_tensor(config.eos_token_id).flatten().tolist()
+            config.suppress_tokens = [token for token in config.suppress_tokens if token not in ends]
+        return config, others
 
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
 
-    def _init_weights(self, module: nn.Module) -> None:
-        """The network draws its own."""
+
+def _has_target(layout: Layout) -> Tensor:
+    """(B, T): padding predicts nothing, and neither padding nor an example's first token is predicted."""
+    continues = layout.real & (layout.positions > 0)
+    return layout.real & F.pad(continues[:, 1:], (0, 1), value=True)
 
 
-def _refuse_packing(inputs: Tensor, positions: Tensor | None) -> None:
-    if positions is not None and ((positions.diff() < 1) & (inputs[:, :-1] != PAD) & (inputs[:, 1:] != PAD)).any():
-        raise ValueError("this model ignores position_ids, so packed examples would see each other; pad them instead")
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{name: _moved(each, device) for name, each in vars(value).items()})
+    return value
 
 
-def _mean_loss(log_probs: Tensor, labels: Tensor, inputs: Tensor, count: Tensor | int | None) -> Tensor:
-    """Padding is not predicted, and predicts nothing."""
-    target = labels[:, 1:].masked_fill((inputs[:, :-1] == PAD) | (inputs[:, 1:] == PAD), _IGNORED)
-    total = F.nll_loss(log_probs[:, :-1].flatten(0, 1), target.flatten(), ignore_index=_IGNORED, reduction="sum")
-    return total / ((target != _IGNORED).sum() if count is None else count)
+def _call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)

@@ -2,14 +2,22 @@
 
 from types import SimpleNamespace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
 from alibi_plugin.attention.call import Call
 
-REPLACED = dict.fromkeys(("alibi_plugin.attention.backends", "alibi_plugin.attention.backends.native"), __name__)
+REPLACED = {f"alibi_plugin.attention.{module}": __name__ for module in ("backends", "backends.native", "dropout")}
 
 output_layer = SimpleNamespace(FEW_TOKENS=0, takes=lambda x, weight: False)
+
+
+class Dropout(nn.Dropout):
+    """Trainers switch dropout off by looking for torch's class."""
+
+    @property
+    def active_rate(self) -> float:
+        return self.p if self.training else 0.0
 
 
 def backend_names() -> tuple[str, ...]:
