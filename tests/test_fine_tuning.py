@@ -27,7 +27,7 @@ MODELS = {
     "rotary": {"position": "rotary", "kv_heads": 2, "key_shift": True, "scalable_softmax": True},
     "t5": {"position": "t5", "dropout": 0.2},
     "pointer": {"position": "fox", "pointer": True, "document_mask": True},
-    "adaptive": BANDS | {"tie_adaptive_weights": True},
+    "adaptive": BANDS | {"tie_adaptive_weights": True, "tie_adaptive_proj": True},
 }
 ROWS = [[EOS, 9, 70, 8, EOS, EOS, 9, 70, 150], [EOS, 30, 9, 31], [EOS, 200, 9, 70, 5, 6]]
 IDS = torch.tensor(ROWS[:1])
@@ -286,6 +286,22 @@ def test_lora_trains_and_is_saved_and_merged(exports, tmp_path):
         close(again(ids).logits[0], base)
     again.merge_and_unload().save_pretrained(tmp_path / "merged")
     close(load(tmp_path / "merged")(ids).logits, tuned)
+
+
+@pytest.mark.parametrize("name", ["adaptive", "pointer"])
+def test_merging_lora_changes_nothing_in_the_other_output_layers(name, exports):
+    model = peft.get_peft_model(
+        exports.model(name), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    wanted = model(IDS).logits
+    close(model.merge_and_unload()(IDS).logits, wanted)
+
+
+@pytest.mark.parametrize("name", ["rotary", "pointer"])
+def test_the_default_cache_leaves_gradients_alone(name, exports):
+    model = exports.model(name)
+    losses = (model(IDS, labels=IDS, use_cache=wanted).loss for wanted in (None, False))
+    close(*(torch.autograd.grad(loss, [*model.parameters()]) for loss in losses))
 
 
 def test_trl_can_switch_dropout_off(exports):

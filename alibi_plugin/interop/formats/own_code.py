@@ -1,11 +1,14 @@
 """Any of our models for `transformers`, with this package's own network beside the weights."""
 
 import importlib
+import re
 import sys
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from types import ModuleType
+
+from torch import Tensor
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.pretrained import quiet_transformers
@@ -50,19 +53,23 @@ def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
         "intermediate_size": config.decoder_ffn_embed_dim,
         "attention_dropout": config.attention_dropout,
         "tie_word_embeddings": config.share_decoder_input_output_embed or config.tie_adaptive_weights,
-        "network": asdict(config),
+        "network": asdict(config) | {"tie_adaptive_proj": False},
     } | ({"max_position_embeddings": limit} if limit else {})
-    repeated = dict(network.named_parameters(remove_duplicate=False)).keys() - dict(network.named_parameters()).keys()
-    weights = {_their_name(name): each for name, each in network.state_dict().items() if name not in repeated}
     files = _sources(config.position)
     notes = ["Its code runs on torch and transformers, without alibi-plugin. Memory grows linearly with the length."]
-    write_folder(folder, checkpoint, weights, settings, notes)
+    write_folder(folder, checkpoint, _weights(network), settings, notes)
     for name, text in files.items():
         (folder / f"{name}.py").write_bytes(text.encode())
 
 
-def _their_name(name: str) -> str:
-    return "lm_head.weight" if name == "output_projection.weight" else f"model.decoder.{name}"
+def _weights(network: Transformer) -> dict[str, Tensor]:
+    repeated = dict(network.named_parameters(remove_duplicate=False)).keys() - dict(network.named_parameters()).keys()
+    weights = {name: each for name, each in network.state_dict().items() if name not in repeated}
+    # Tied projections get copies, or merging LoRA into an input's would change the output's too.
+    projections = filter(re.compile(r"adaptive_softmax\.tail\.\d+\.0\.weight").fullmatch, repeated)
+    weights |= {name: network.get_parameter(name).T for name in projections}
+    names = {"output_projection.weight": "lm_head.weight"}
+    return {names.get(name, f"model.decoder.{name}"): each for name, each in weights.items()}
 
 
 def _sources(position: str) -> dict[str, str]:
