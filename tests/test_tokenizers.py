@@ -12,15 +12,18 @@ import tokenizers
 from helpers import alibi_lm, chain_text, evaluate, fairseq_train, refusal, text_of
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import decoders, pre_tokenizers
 
 import alibi_plugin
 from alibi_plugin.data import prepare, spool
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.text import codec, encoding
 from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.tokenizers import HuggingFace
 from alibi_plugin.text.vocabulary import Vocabulary
 
 AWKWARD = "def f():\n    return  1\t# 10⁶ m²  \n\n \n船到了吗？（东边）ｆｕｌｌ\u200c\u00a0\x0c\u2028 <s> <pad> <unk>\n"
+INDENTED = "while a:\n    w1  a\n\n * a\n  w1\n"
 
 
 def byte_level_json(path):
@@ -77,6 +80,38 @@ def test_a_tokenizer_json_gives_its_own_pieces_untruncated(texts, tmp_path):
         x for line in (texts / "valid.txt").read_text().splitlines() for x in (*theirs.encode(line).tokens, "</s>")
     ]
     assert [symbols[token] for token in read_split(tmp_path / "out", "valid").ids] == expected
+
+
+def merging_json(kind):
+    """It puts a space before a text that has none."""
+    if kind == "bytes":
+        tokenizer = tokenizers.ByteLevelBPETokenizer(add_prefix_space=True)
+    else:
+        tokenizer = tokenizers.SentencePieceBPETokenizer()
+        tokenizer.normalizer = None
+    if kind == "llama":
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.Fuse(), decoders.Strip(" ", 1, 0)])
+    tokenizer.train_from_iterator(INDENTED.splitlines() * 3, vocab_size=300, show_progress=False)
+    return tokenizer
+
+
+@pytest.mark.parametrize("kind", ["llama", "metaspace", "bytes"])
+def test_a_tokenizer_json_keeps_indentation(kind, tmp_path):
+    theirs, path = merging_json(kind), tmp_path / "t.json"
+    theirs.save(str(path))
+    (tmp_path / "train").write_text("a w1\n" * 9)
+    (tmp_path / "valid").write_text(INDENTED)
+    texts = tmp_path / "train", "--valid", tmp_path / "valid", "--workers 1 --tokenizer-model", path
+    alibi_lm("prepare", *texts, "--destdir", tmp_path / "new")
+    assert text_of(tmp_path / "new", "valid") == INDENTED
+
+    # A dictionary that exists was made with the file as it is, which gives one space and none the same pieces.
+    shutil.copyfile(tmp_path / "new" / "dict.txt", tmp_path / "dict.txt")
+    alibi_lm("prepare", *texts, "--srcdict", tmp_path / "dict.txt", "--destdir", tmp_path / "old")
+    assert text_of(tmp_path / "old", "valid") == INDENTED.replace(" *", "*")
+    recorded = HuggingFace(path.read_bytes())
+    assert all(recorded.tokenize(line) == theirs.encode(line).tokens for line in INDENTED.splitlines())
 
 
 def test_a_model_with_carriage_returns_in_its_pieces_as_llama_2_has(texts, tmp_path):

@@ -2,8 +2,9 @@
 
 import io
 import json
+import re
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -19,6 +20,11 @@ NORMALIZATIONS = ("none", "nfkc")
 
 _MIN_SIZE_FOR_BYTES = 400  # smaller vocabularies can't spare 256 symbols
 _EASILY_LOST = " Two  spaces,\t10⁶！ "
+_NO_FIRST_SPACE: dict[str, dict[str, Any]] = {
+    "Metaspace": {"prepend_scheme": "never"},
+    "ByteLevel": {"add_prefix_space": False},
+    "Strip": {"start": 0},
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,10 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), astuple(self)  # without the library's objects
+
+    def for_new_corpus(self) -> "Tokenizer":
+        """As a corpus with a dictionary of its own should record it."""
+        return self
 
     def reader(self, **options: Any) -> Reader:
         """Treats text as the corpus's was treated."""
@@ -170,6 +180,25 @@ class HuggingFace(_Subwords):
         return ([self.pieces[i] for i in line.ids] for line in encoded)
 
     def detokenize(self, symbols: list[str]) -> str:
+        if not self.merges_first_space:
+            return self._decoded(symbols)
+        # One space at the start is most likely the tokenizer's, and more than one are all the text's.
+        word = self.tokenize("a")
+        return re.sub("^ (?! )", "", self._decoded(word + symbols).removeprefix(self._decoded(word)))
+
+    def for_new_corpus(self) -> Tokenizer:
+        """Without the space before each line, if that hides the line's own. In a whole text, later lines get none."""
+        if not self.merges_first_space:
+            return self
+        saved = json.loads(self.library.to_str(), object_hook=_without_first_space)
+        return replace(self, model=json.dumps(saved, ensure_ascii=False).encode())
+
+    @cached_property
+    def merges_first_space(self) -> bool:
+        """Whether it puts a space only before a line that has none, as Llama's and Mistral's do."""
+        return self.tokenize("a") == self.tokenize(" a") != self.tokenize("  a")
+
+    def _decoded(self, symbols: list[str]) -> str:
         return self.library.decode([self._ids[each] for each in symbols if each in self._ids], False)
 
 
@@ -201,6 +230,11 @@ TOKENIZERS = {each.name: each for each in (Tokenizer, Moses, SentencePiece, Word
 def _symbol(piece: str, index: int, taken: tuple[str, ...] = ()) -> str:
     """A piece that no line of dict.txt can hold goes by its number."""
     return f"<#{index}>" if piece in taken or any(each in piece for each in "\r\n\0") else piece
+
+
+def _without_first_space(part: dict[str, Any]) -> dict[str, Any]:
+    """Of a tokenizer.json: it neither adds a space at the start of a text, nor strips one in decoding."""
+    return part | _NO_FIRST_SPACE.get(part.get("type", ""), {})
 
 
 def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
@@ -237,6 +271,7 @@ def train_sentencepiece(lines: Iterable[str], size: int, normalization: str = "n
             hard_vocab_limit=False,
             byte_fallback=spells_bytes,
             character_coverage=0.9995 if spells_bytes else 1.0,
+            add_dummy_prefix=False,  # each line would start with that space, and other tools would print it
             max_sentence_length=2**14,
             minloglevel=2,
             **(as_given if normalization == "none" else {}),
