@@ -112,7 +112,8 @@ class PrepareOptions:
         if self.tokenizer_model and not (model and kind(model).symbols()):
             raise UserError(f"--tokenizer-model {self.tokenizer_model} is empty; check the path")
         model = hub.fetch_bert_vocabulary() if kind is WordPiece and not model else model
-        return kind(model, self.language or Tokenizer.language)
+        tokenizer = kind(model, self.language or Tokenizer.language)
+        return tokenizer if self.srcdict else tokenizer.for_new_corpus()
 
     def _check_flags_for(self, kind: type[Tokenizer]) -> None:
         refusals = {
