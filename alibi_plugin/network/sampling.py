@@ -18,14 +18,22 @@ _PROMPT_TOKENS_AT_ONCE = 2**13
 
 @torch.inference_mode()
 def generate(
-    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, end: int | None = None
+    decoder: Transformer,
+    prompts: list[list[int]],
+    decoding: Decoding,
+    end: int | None = None,
+    seeds: list[int] | None = None,
 ) -> list[list[int]]:
-    """The new token ids of each prompt, before any `end`. Up to rounding, they don't depend on the other prompts."""
+    """The new token ids of each prompt, before any `end`. Up to rounding, they don't depend on the other prompts.
+
+    `seeds` has one for each prompt, in place of the seed of `decoding`.
+    """
+    seeds = seeds or [decoding.seed] * len(prompts)
     decoder.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
     ends = [EOS] * decoding.stop_at_newline + ([] if end is None else [end])
     generated: dict[int, list[int]] = {}
     for rows in _alike_in_length(prompts, decoding.max_new_tokens):
-        batch = _generate_batch(decoder, [prompts[row] for row in rows], decoding, ends)
+        batch = _generate_batch(decoder, [prompts[row] for row in rows], decoding, ends, [seeds[row] for row in rows])
         generated.update(zip(rows, batch, strict=True))
     return [generated[row] for row in range(len(prompts))]
 
@@ -43,11 +51,11 @@ def _alike_in_length(prompts: list[list[int]], new_tokens: int) -> Iterator[list
 
 
 def _generate_batch(
-    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, ends: list[int]
+    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, ends: list[int], seeds: list[int]
 ) -> list[list[int]]:
     state = DecodingState(decoder.num_layers, len(prompts))
     prediction = _read_prompts(decoder, prompts, state)
-    search = _Search(decoder, decoding, len(prompts), ends)
+    search = _Search(decoder, decoding, ends, seeds)
     for step in range(decoding.max_new_tokens):
         parents, tokens = search.step(search.log_probs(prediction))
         if step + 1 == decoding.max_new_tokens or (ends and search.finished.all()):
@@ -70,13 +78,14 @@ def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: Decodin
 class _Search:
     """Rows are prompts at first, and then prompts × beams."""
 
-    def __init__(self, decoder: Transformer, decoding: Decoding, prompts: int, ends: list[int]) -> None:
+    def __init__(self, decoder: Transformer, decoding: Decoding, ends: list[int], seeds: list[int]) -> None:
+        prompts = len(seeds)
         self._decoding, self._prompts = decoding, prompts
         device = decoder.device
         self._ends = torch.tensor(ends, dtype=torch.int64, device=device)
         self._never = torch.tensor([*{BOS, PAD, *decoder.config.fillers} - {*ends}], device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
-        self._generators = [torch.Generator().manual_seed(decoding.seed % 2**63) for _ in range(prompts)]
+        self._generators = [torch.Generator().manual_seed(seed % 2**63) for seed in seeds]
         self._scores = torch.zeros(prompts, dtype=torch.float64, device=device)
         self._lengths = torch.zeros(prompts, dtype=torch.int64, device=device)
         self.finished = torch.zeros(prompts, dtype=torch.bool, device=device)
