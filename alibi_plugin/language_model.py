@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from operator import eq
 from os import PathLike
 from pathlib import Path
@@ -24,7 +24,7 @@ from alibi_plugin.evaluation.ranks import Ranks, choose_device
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text
 from alibi_plugin.network import Transformer, generate
-from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, EOS, UNK, Decoding, ModelOptions
+from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, UNK, Decoding, ModelOptions
 from alibi_plugin.text.codec import TokenStream
 
 if TYPE_CHECKING:
@@ -105,7 +105,6 @@ class LanguageModel:
         if not isinstance(text, str):
             raise UserError(f"score takes one string, not a {type(text).__name__}; call it once for each text")
         stream = self.codec.read_text(text)
-        self.note_blank_lines([stream.ids.tolist()])
         (row,) = self.sweep(stream, Protocol([len(stream.ids) if length is None else length], stride))
         if row.losses is None or row.nll is None or row.perplexity is None:
             raise UserError(row.note)
@@ -119,7 +118,6 @@ class LanguageModel:
         """
         requests = [self.request(pair) for pair in pairs]
         self.note_unknown([each.ids[-each.scored :] for each in requests if each.scored], "continuations'")
-        self.note_blank_lines([each.ids for each in requests])
         return [answer.log_prob for answer in answers(self.network, requests)]
 
     def request(self, pair: tuple[str, str]) -> Request:
@@ -190,17 +188,12 @@ class LanguageModel:
         decoding = Decoding(max_new_tokens, **options)
         prompt_ids = [self.codec.prompt_ids(each) for each in prompt]
         self.note_unknown(prompt_ids, "prompt's")
-        self.note_blank_lines(prompt_ids)
         with out_of_memory_advice("--batch-size, --beam or --max-new-tokens"):
             new_ids = generate(self.network, prompt_ids, decoding, self.codec.end_token)
         texts = [self.continuation(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]
         if decoding.stop_at_newline:  # a converted model's line ends are ordinary tokens, which don't stop it
             texts = [text.partition("\n")[0] for text in texts]
         return [before + text for before, text in zip(prompt, texts, strict=True)]
-
-    def note_blank_lines(self, texts: list[list[int]], remedy: str = "remove any within one") -> None:
-        if self.network.config.document_mask and any((EOS, EOS) in pairwise(ids[:-1]) for ids in texts):
-            logger.warning("this model masks documents, so it sees nothing before a blank line; %s", remedy)
 
     def continuation(self, prompt: str, prompt_ids: list[int], new_ids: list[int]) -> str:
         """What to add to the prompt as typed. Both are decoded together, since the first new token may end its word."""

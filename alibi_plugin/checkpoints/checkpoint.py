@@ -139,7 +139,9 @@ class Checkpoint:
 
     @cached_property
     def codec(self) -> TextCodec:
-        return codec_for(self.vocabulary)
+        codec = codec_for(self.vocabulary)
+        codec.drops_blank_lines = self.config.document_mask
+        return codec
 
     def network(self, **changes: Any) -> Transformer:
         """In evaluation mode, on the CPU in float32."""

@@ -1,6 +1,7 @@
 """Ordinary text to a model's token ids, and back."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer
 from alibi_plugin.text.vocabulary import TOKENIZER_SETTINGS, Vocabulary
 
 logger = logging.getLogger(__name__)
+
+BLANK_LINE = r"(?<=\n)[^\S\n]*\n"
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class TokenStream:
 class TextCodec:
     end_of_text: str | None = None  # a marker after which a model's writing means nothing
     end_token: int | None = None  # its id
+    drops_blank_lines = False  # from texts and prompts, for a model that would see nothing before one
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
@@ -69,13 +73,15 @@ class TextCodec:
         return stream
 
     def read_text(self, text: str) -> TokenStream:
-        reader = replace(self.tokenizer.reader(), marks_documents=False)
-        return self._stream([Document("the text", reader.text(text, "the text"))], "the text")
+        chunks = [*replace(self.tokenizer.reader(), marks_documents=self.drops_blank_lines).text(text, "the text")]
+        unmarked = chunks[:-1] if self.drops_blank_lines else chunks
+        return self._stream([Document("the text", unmarked)], "the text")
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """Without an end of line, unless the prompt has one."""
         text = "".join(Reader(pretokenized=self.tokenizer.pretokenized).text(prompt, "the prompt"))
-        tokenized = tokenize(self.tokenizer, text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n"))
+        text = text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n")
+        tokenized = tokenize(self.tokenizer, re.sub(BLANK_LINE, "", text) if self.drops_blank_lines else text)
         return symbol_ids(tokenized.symbols, self.vocabulary)[tokenized.ids].tolist()
 
     def decode(self, ids: list[int]) -> str:
