@@ -7,8 +7,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from alibi_plugin.errors import UserError, import_extra
 from alibi_plugin.options import BOS, EOS, PAD, SPECIALS, UNK
-from alibi_plugin.text.codec import TextCodec
-from alibi_plugin.text.tokenizers import HuggingFace, SentencePiece
+from alibi_plugin.text.codec import BLANK_LINE, TextCodec
+from alibi_plugin.text.tokenizers import HuggingFace, Moses, SentencePiece
 from alibi_plugin.text.whole import WholeTextCodec
 
 SPACE = "▁"
@@ -16,10 +16,14 @@ UNIGRAM, BPE = 1, 2  # SentencePiece's kinds of model,
 NORMAL, USER_DEFINED = 1, 4  # and of piece
 
 _NEVER = -1e6  # a Unigram score
+# Other tools find these markers in a text by name, and ordinary texts have fairseq's names: <s> is an HTML tag.
+_END, _PADDING = "<|eos|>", "<|pad|>"
 
 
 def fast_tokenizer(codec: TextCodec, start: int) -> Tokenizer:
     """It puts `start` before each text."""
+    if isinstance(codec.tokenizer, Moses):
+        raise UserError("no other tool cuts text by Moses's rules; export a model of `prepare`'s default tokenizer")
     if isinstance(codec.tokenizer, HuggingFace):
         tokenizer = _renumbered(codec, codec.tokenizer)
     elif isinstance(codec.tokenizer, SentencePiece):
@@ -27,10 +31,7 @@ def fast_tokenizer(codec: TextCodec, start: int) -> Tokenizer:
     else:
         tokenizer = _words(codec)
     if not isinstance(codec, WholeTextCodec):
-        # Not special, so that decoding keeps it. Each line is then tokenized by itself, as in training.
-        tokenizer.add_tokens([AddedToken("\n", normalized=False)])
-        steps = [normalizers.Replace(Regex(r"\r\z"), ""), normalizers.NFC()][: 2 - codec.tokenizer.pretokenized]
-        tokenizer.normalizer = normalizers.Sequence([*steps, *filter(_is_given, [tokenizer.normalizer])])
+        _read_by_line(tokenizer, codec)
     first = [("first", start)]
     tokenizer.post_processor = processors.TemplateProcessing("first $A", "first $A $B", first)
     saved = json.loads(tokenizer.to_str())
@@ -42,15 +43,11 @@ def tokenizer_settings(codec: TextCodec, tokenizer: Tokenizer) -> dict[str, Any]
     """For tokenizer_config.json. A line end is no BOS or EOS there, since decoding would drop it."""
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
     settings |= {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
-    if isinstance(codec, WholeTextCodec):
-        roles, splits = {"pad": PAD, "bos": EOS}, codec.tokenizer.library.encode_special_tokens
-    else:
-        roles, splits = {"pad": PAD, "eos": BOS}, True
-    return (
-        settings
-        | {f"{role}_token": tokenizer.id_to_token(roles[role]) for role in roles}
-        | {"split_special_tokens": splits}
-    )
+    if not isinstance(codec, WholeTextCodec):
+        return settings | {"pad_token": _PADDING, "eos_token": _END}
+    settings |= {"eos_token": codec.end_of_text, "split_special_tokens": codec.tokenizer.library.encode_special_tokens}
+    start = tokenizer.id_to_token(EOS)
+    return settings | {"pad_token": tokenizer.id_to_token(PAD)} | ({} if start == "\n" else {"bos_token": start})
 
 
 def sentencepiece_model(codec: TextCodec, extra: str) -> Any:
@@ -69,8 +66,22 @@ def piece_names(codec: TextCodec) -> list[str]:
             library = codec.tokenizer.library  # type: ignore[attr-defined]
             piece = library.id_to_token(index) if isinstance(library, Tokenizer) else library.id_to_piece(index)
             names[codec.vocabulary.ids[symbol]] = symbol if piece in (*SPECIALS, "\n") else str(piece)
-    names[EOS] = "\n"
+    names[BOS], names[PAD], names[EOS] = _END, _PADDING, "\n"
     return names
+
+
+def _read_by_line(tokenizer: Tokenizer, codec: TextCodec) -> None:
+    """Each line is tokenized by itself, as in training. A line end is not special, so that decoding keeps it."""
+    steps: list[Any] = [normalizers.Replace(Regex(r"\r(?=\n)|\r\z"), "")]
+    if codec.drops_blank_lines:
+        steps.append(normalizers.Replace(Regex(BLANK_LINE), ""))
+    if not codec.tokenizer.pretokenized:
+        steps.append(normalizers.NFC())
+    tokenizer.normalizer = normalizers.Sequence([*steps, *filter(_is_given, [tokenizer.normalizer])])
+    if codec.drops_blank_lines and tokenizer.normalizer.normalize_str("\n") != "\n":
+        raise UserError("a --document-mask model needs line ends that its tokenizer drops; export one of the default")
+    # To find blank lines, the normalizer must see the text before it is cut into lines.
+    tokenizer.add_tokens([AddedToken("\n", normalized=codec.drops_blank_lines)])
 
 
 def _is_given(part: object) -> bool:
@@ -91,7 +102,10 @@ def _check_nothing_is_missing(codec: TextCodec) -> None:
 
 def _words(codec: TextCodec) -> Tokenizer:
     tokenizer = Tokenizer(models.WordLevel(_numbered(piece_names(codec)), SPECIALS[UNK]))
-    tokenizer.normalizer = normalizers.Replace(Regex(r"(?<!\S)</s>(?!\S)"), "\n")
+    markers = ((SPECIALS[BOS], _END), (SPECIALS[EOS], "\n"))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Replace(Regex(rf"(?<!\S){a}(?!\S)"), b) for a, b in markers]
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n|[^\s\x1c-\x1f]+"), "removed", invert=True)
     with_spaces = decoders.Replace(Regex(r"\A"), " ")
     tokenizer.decoder = decoders.Sequence([with_spaces, decoders.Fuse(), decoders.Replace(Regex(" ?\n ?"), "\n")])
@@ -106,13 +120,14 @@ def _from_sentencepiece(codec: TextCodec) -> Tokenizer:
     tokenizer = Tokenizer(_subword_model(model, piece_names(codec)))
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
     if rules.remove_extra_whitespaces:
-        steps.append(normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), ""))
+        steps.append(normalizers.Replace(Regex(r"^ +| +$| +(?= )"), ""))
     if rules.add_dummy_prefix:
-        steps.append(normalizers.Prepend(" "))
+        steps.append(normalizers.Replace(Regex(r"^(?=.)"), " "))
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
     if apart := _standing_apart(model):
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(apart)), "isolated")
-    undoing = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    unknown = decoders.Replace(Regex(rf"\A{SPECIALS[UNK]}\z"), model.trainer_spec.unk_surface)
+    undoing = [unknown, decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     # A text's first space stays, since `pipeline` decodes a continuation by itself.
     tokenizer.decoder = decoders.Sequence(undoing + [decoders.Replace("\n ", "\n")] * rules.add_dummy_prefix)
     return tokenizer
@@ -151,6 +166,8 @@ def _renumbered(codec: TextCodec, source: HuggingFace) -> Tokenizer:
     if isinstance(codec, WholeTextCodec):
         ours = dict(enumerate(codec.our_ids.tolist()))
         names = [source.library.id_to_token(theirs) or f"<unused {theirs}>" for theirs in codec.their_ids.tolist()]
+        if names[PAD] not in [each["content"] for each in saved["added_tokens"]]:
+            names[PAD] = _PADDING  # a byte that UTF-8 never has goes by the name of a letter, such as ø
     else:
         _check_nothing_is_missing(codec)
         ours, names = (
