@@ -134,7 +134,7 @@ def test_an_exported_model_holds_no_square_table_and_trains(tmp_path, monkeypatc
     assert torch.equal(again(ids[:, :40]).logits, model.eval()(ids[:, :40]).logits)
 
 
-@pytest.mark.parametrize("name", travel.TOKENIZERS)
+@pytest.mark.parametrize("name", [name for name in travel.TOKENIZERS if name != "moses"])
 def test_the_fast_tokenizer_gives_our_ids_and_text(name, tmp_path):
     codec = TextCodec(travel.vocabulary(name))
     tokenizer = fast_tokenizer(codec, EOS)

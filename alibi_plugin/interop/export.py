@@ -1,6 +1,5 @@
 """Writes a checkpoint in another tool's format. It takes its name only after that tool has agreed with it."""
 
-import logging
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,6 @@ from alibi_plugin.interop.checking import GELU_TOLERANCE, TOLERANCE, compared, o
 from alibi_plugin.interop.formats import bloom, gguf, own_code
 from alibi_plugin.options import DEFAULT_BACKEND
 from alibi_plugin.output.files import built_aside
-from alibi_plugin.text.tokenizers import LINE_END
-
-logger = logging.getLogger(__name__)
 
 _FORMATS: dict[str, Any] = {"transformers": own_code, "bloom": bloom, "gguf": gguf}
 
@@ -26,9 +22,6 @@ def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:
     network = checkpoint.network(attention_backend=DEFAULT_BACKEND)
     text = sample_text(network, codec, as_written=not module.NORMALISES_TEXT)
     ids = own_ids(network, codec, text)
-    if codec.tokenizer.name == "moses":
-        text = " ".join(codec.tokenizer.tokenize(text)).replace(LINE_END, "\n")
-        logger.info("this model has Moses's words, so the export takes text that is already tokenized")
     tolerance = GELU_TOLERANCE if config.activation_fn in module.APPROXIMATED else TOLERANCE
     with built_aside(destination) as aside:
         module.write(checkpoint, network, aside)

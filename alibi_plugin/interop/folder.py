@@ -38,6 +38,7 @@ print(generate("It was", max_new_tokens=30)[0]["generated_text"])
 
 - The tokenizer puts token {config.start_token} before each text, as in training. Give lm-evaluation-harness
   `prefix_token_id={config.start_token}` and a `max_length`, and for perplexity tasks also `add_bos_token=False`.
+- Only a model that has been trained to write its EOS stops by itself, so set `max_new_tokens`.
 {notes}"""
 
 
@@ -46,12 +47,14 @@ def write_folder(
 ) -> None:
     config, codec = checkpoint.config, checkpoint.codec
     tokenizer = fast_tokenizer(codec, config.start_token)
-    ids = {"bos_token_id": config.start_token, "eos_token_id": codec.end_token, "pad_token_id": PAD}
-    never = [token for token in (BOS, PAD, *config.fillers) if token != ids["eos_token_id"]]
+    roles = tokenizer_settings(codec, tokenizer)
+    end = roles["eos_token"] and tokenizer.token_to_id(roles["eos_token"])
+    ids = {"bos_token_id": config.start_token, "eos_token_id": end, "pad_token_id": PAD}
+    never = [token for token in (BOS, PAD, *config.fillers) if token != end]
     folder.mkdir()
     _write_json(folder / "config.json", settings | ids | {"vocab_size": config.vocabulary, "dtype": "float32"})
     _write_json(folder / "generation_config.json", ids | {"suppress_tokens": never})
-    _write_json(folder / "tokenizer_config.json", tokenizer_settings(codec, tokenizer))
+    _write_json(folder / "tokenizer_config.json", roles)
     (folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())
     _write_weights(folder / "model.safetensors", weights)
     (folder / "model.safetensors").chmod((folder / "config.json").stat().st_mode)  # the library makes it private
@@ -74,15 +77,13 @@ def _write_weights(path: Path, weights: dict[str, Tensor]) -> None:
 
 def _card(name: str, checkpoint: Checkpoint, weights: dict[str, Tensor], has_code: bool, notes: list[str]) -> str:
     tokenizer = checkpoint.codec.tokenizer
-    if checkpoint.codec.end_token is None:
-        notes = ["No token ends generation, so set `max_new_tokens`.", *notes]
-    if tokenizer.pretokenized or tokenizer.name == "moses":
+    if tokenizer.pretokenized:
         notes = [
             *notes,
             "Its tokens are whole words. Give it text that is already tokenized, as its training text was.",
         ]
     if checkpoint.config.document_mask:
-        notes = [*notes, "A blank line ends a document, and the model sees nothing before it."]
+        notes = [*notes, "The tokenizer drops blank lines, since the model would see nothing before one."]
     return _CARD.format(
         name=name,
         variant=checkpoint.labels["variant"],
