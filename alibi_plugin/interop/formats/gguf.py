@@ -1,6 +1,5 @@
 """A plain ALiBi model for llama.cpp, as its `mpt` architecture, which allows biases and any feed-forward size."""
 
-import logging
 import shutil
 import subprocess
 import tempfile
@@ -14,19 +13,18 @@ from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, import_extra
 from alibi_plugin.interop.checking import Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import BPE, USER_DEFINED, piece_names, sentencepiece_model
-from alibi_plugin.interop.plain import GELUS, Affine, Plain, plain_obstacle
-from alibi_plugin.network import Transformer
+from alibi_plugin.interop.plain import GELUS, Affine, Plain, affine, plain_obstacle
+from alibi_plugin.network import Layer, Transformer
 from alibi_plugin.options import BOS, EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.tokenizers import SentencePiece
-
-logger = logging.getLogger(__name__)
 
 TOOL = "llama.cpp"
 NORMALISES_TEXT = False
 APPROXIMATED = set(GELUS)  # by a table in float16
 
 _LAYER_NAMES = ("attn_norm", "attn_qkv", "attn_output", "ffn_norm", "ffn_up", "ffn_down")  # by the fields of `Block`
+_RELU_FACTOR = 2.0**12  # GELU(c·x) / c tends to ReLU(x)
 _LEAST_CONTEXT = 2**15  # llama.cpp allocates this much by default, and its server allows no more
 _UNKNOWN, _CONTROL, _UNUSED = 2, 3, 5  # kinds of piece, numbered as SentencePiece's
 _EXACTLY = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--n-gpu-layers", "0")
@@ -38,7 +36,15 @@ def obstacle(checkpoint: Checkpoint) -> str | None:
         return found
     if not isinstance(codec.tokenizer, SentencePiece):
         return f"the tokenizer {codec.tokenizer.name}, since it needs SentencePiece's BPE"
-    return None if sentencepiece_model(codec, "gguf").trainer_spec.model_type == BPE else "a tokenizer that is not BPE"
+    model = sentencepiece_model(codec, "gguf")
+    training, rules = model.trainer_spec, model.normalizer_spec
+    lacking = {
+        "is not BPE": training.model_type != BPE,
+        "normalises text, which llama.cpp would not": rules.precompiled_charsmap or rules.remove_extra_whitespaces,
+        "can't spell bytes (a --vocab-size under 400), which llama.cpp needs": not training.byte_fallback,
+        "adds a space to each line, which llama.cpp would print (`prepare`'s new ones don't)": rules.add_dummy_prefix,
+    }
+    return next((f"a tokenizer that {fault}" for fault, found in lacking.items() if found), None)
 
 
 def write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
@@ -53,7 +59,7 @@ def write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
     writer.add_layer_norm_eps(config.norm_epsilon)
     writer.add_max_alibi_bias(8.0)
     _add_tokenizer(writer, checkpoint.codec, config.start_token)
-    for name, weight in _weights(Plain.of(network)).items():
+    for name, weight in _weights(network).items():
         writer.add_tensor(name, weight.contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -61,13 +67,19 @@ def write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
     writer.close()
 
 
-def _weights(plain: Plain) -> dict[str, torch.Tensor]:
-    parts = {"output_norm": plain.final_norm}
-    for index, block in enumerate(plain.blocks):
+def _weights(network: Transformer) -> dict[str, torch.Tensor]:
+    plain, layers = Plain.of(network), (each for each in network.layers if isinstance(each, Layer))
+    parts, scales = {"output_norm": plain.final_norm}, {}
+    for index, (block, layer) in enumerate(zip(plain.blocks, layers, strict=True)):
         block = block._replace(qkv=Affine(block.qkv.weight.flatten(0, 2), block.qkv.bias.flatten()))
+        if network.config.activation_fn == "relu":
+            # The activations are divided, and not the next weights, whose quantised scales would underflow.
+            up = Affine(*(_RELU_FACTOR * each for each in affine(layer.fc1)))
+            block = block._replace(up=up, down=affine(layer.fc2))
+            scales[f"blk.{index}.ffn.act.scales"] = torch.full_like(up.bias, _RELU_FACTOR)
         parts |= {f"blk.{index}.{name}": part for name, part in zip(_LAYER_NAMES, block, strict=True)}
     weights = {f"{name}.{kind}": x for name, part in parts.items() for kind, x in part._asdict().items()}
-    return {"token_embd.weight": plain.inputs, "output.weight": plain.outputs} | weights
+    return {"token_embd.weight": plain.inputs, "output.weight": plain.outputs} | weights | scales
 
 
 def _add_tokenizer(writer: Any, codec: TextCodec, start: int) -> None:
@@ -75,6 +87,7 @@ def _add_tokenizer(writer: Any, codec: TextCodec, start: int) -> None:
     pieces = {each.piece: each for each in model.pieces}
     kinds = [pieces[name].type if name in pieces else _UNUSED for name in names]
     kinds[BOS], kinds[PAD], kinds[EOS], kinds[UNK] = _CONTROL, _CONTROL, USER_DEFINED, _UNKNOWN
+    names[UNK] = "<|unk|>"  # llama.cpp finds a marker by its name, and WikiText has the word <unk>
     writer.add_tokenizer_model("llama")
     writer.add_token_list(names)
     writer.add_token_scores([pieces[name].score if name in pieces else 0.0 for name in names])
@@ -84,11 +97,7 @@ def _add_tokenizer(writer: Any, codec: TextCodec, start: int) -> None:
     writer.add_unk_token_id(UNK)
     writer.add_pad_token_id(PAD)
     writer.add_add_bos_token(True)
-    writer.add_add_space_prefix(model.normalizer_spec.add_dummy_prefix)
-    if not codec.tokenizer.lossless:
-        logger.warning("llama.cpp does not normalise text as this model's tokenizer does; give it normalised text")
-    if not model.trainer_spec.byte_fallback:
-        logger.warning("this vocabulary can't spell bytes, so llama.cpp fails on a character that it lacks")
+    writer.add_add_space_prefix(False)
 
 
 def answer(path: Path, text: str) -> Answer:
