@@ -11,7 +11,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, parser.allow_abbrev = parser.add_argument, False
     add("--path", type=Path, required=True, metavar="CKPT")
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
-    window = "tokens in a window (default: 2048, or the training length if that is more)"
+    window = "tokens in a window (default: the training length, and at least 2048 if the method extrapolates)"
     add("--max-length", type=arguments.positive, metavar="N", help=window)
     arguments.add_model_options(parser)
     parser.set_defaults(passed_on=[])
@@ -23,6 +23,8 @@ def run(args: Namespace) -> None:
         raise UserError("the model is the checkpoint in --path; drop --model")
     if not given & {"--tasks", "-t", "--config", "-C"}:
         raise UserError("there is no task to run; give --tasks with the harness's names, or a task's YAML file")
+    if (args.path / "config.json").is_file():
+        raise UserError(f"{args.path} is a Hugging Face model, which the harness runs itself; use `lm-eval --model hf`")
     import_extra("lm_eval", "harness")
     model = arguments.language_model(args)
 

@@ -1,6 +1,6 @@
 """The log-probabilities of many texts' endings, in batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,15 +26,20 @@ class Answer(NamedTuple):
 
 
 def answers(
-    network: Transformer, requests: Sequence[Request], greedy: bool = False, show_progress: bool = False
+    network: Transformer,
+    requests: Sequence[Request],
+    greedy: bool = False,
+    show_progress: bool = False,
+    keep: Callable[[int, Answer], None] = lambda index, answer: None,
 ) -> list[Answer]:
-    """Up to rounding, each is independent of the others."""
+    """Up to rounding, each is independent of the others. `keep` gets each as soon as it is known."""
     network.check_length(max((len(each.ids) - 1 for each in requests), default=0))
     found = [Answer(0.0, greedy or None)] * len(requests)
     with progress("scoring", len(requests), show_progress) as advance, out_of_memory_advice("the texts' length"):
         for batch in _batches(network, requests, greedy):
             for index, answer in zip(batch, _answer(network, [requests[i] for i in batch], greedy), strict=True):
                 found[index] = answer
+                keep(index, answer)
             advance(len(batch))
     return found
 

@@ -1,29 +1,39 @@
-"""A checkpoint as a model of lm-evaluation-harness. It cuts texts into windows as the `hf` model does."""
+"""A checkpoint as a model of lm-evaluation-harness. Its settings mean what they mean to the harness's `hf` model."""
 
+import json
 import logging
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
+from unicodedata import normalize
+from unittest import mock
 
-import lm_eval.models  # noqa: F401  The harness registers its own models only while it knows no other.
+import lm_eval.models  # The harness registers its own models only while it knows no other.
+import torch
 from lm_eval.api.model import LM
 from lm_eval.api.registry import register_model
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+from lm_eval.utils import get_rolling_token_windows
 
 from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.evaluation.continuations import Request, answers
+from alibi_plugin.evaluation.continuations import Answer, Request, answers
 from alibi_plugin.language_model import LanguageModel
 from alibi_plugin.network import generate
-from alibi_plugin.options import Decoding
+from alibi_plugin.options import SPECIALS, UNK, Decoding
 from alibi_plugin.output.progress import progress
 
 logger = logging.getLogger(__name__)
 
 _USUAL_WINDOW = 2048
-_USUAL_NEW_TOKENS = 256
+_USUAL_TOP_K = 50  # of transformers, and so of the `hf` model
+_EXTRAPOLATING = ("alibi", "bam", "fox", "kerple", "nape")
 _PROMPTS_AT_ONCE = 16
-_SHOTS = "that hides few-shot examples too, so set the task's fewshot_delimiter to one line end"
 _LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
+_SETTINGS = {"max_gen_toks", "until", "do_sample", "temperature", "top_k", "top_p", "num_beams"}
+_PATH_KEYS = ("use_cache", "config_source", "dataset_path", "data_files", "data_dir", "cache_dir")  # in results
+_OWNER = "alibi-lm model"  # a key in the harness's cache
 
 
 class HarnessModel(LM):
@@ -31,104 +41,155 @@ class HarnessModel(LM):
 
     def __init__(self, model: LanguageModel, max_length: int | None = None) -> None:
         super().__init__()
-        self.model, network = model, model.network
-        usual = network.embed_positions.max_length or max(_USUAL_WINDOW, network.config.tokens_per_sample)
+        self.model, config = model, model.network.config
+        usual = max(config.tokens_per_sample, _USUAL_WINDOW if config.position in _EXTRAPOLATING else 0)
         self.max_length = max_length or usual
-        network.check_length(self.max_length)
+        model.network.check_length(self.max_length)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool | None]]:
-        wanted = [self._within_window(self.model.request(_without_trailing_space(*each.args))) for each in requests]
-        self.model.note_unknown([each.ids[-each.scored :] for each in wanted if each.scored], "continuations'")
-        self.model.note_blank_lines([each.ids for each in wanted], _SHOTS)
-        return [(each.log_prob, each.is_greedy) for each in answers(self.model.network, wanted, True, True)]
+        def keep(index: int, answer: Answer) -> None:
+            self.cache_hook.add_partial("loglikelihood", requests[index].args, tuple(answer))
+
+        whole = [self._request(*each.args) for each in requests]
+        windows = self._last_tokens([each.ids for each in whole], self.max_length + 1)
+        wanted = [Request(ids, each.scored) for ids, each in zip(windows, whole, strict=True)]
+        return [(each.log_prob, each.is_greedy) for each in answers(self.model.network, wanted, True, True, keep)]
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
-        texts = [self.model.request(("", each.args[0])).ids for each in requests]
-        self.model.note_unknown(texts, "texts'")
-        self.model.note_blank_lines(texts)
-        if not self.model.codec.tokenizer.lossless:
-            logger.warning("the tokenizer drops some text, such as repeated spaces, which flatters bits per byte")
-        windows = [self._windows(ids) for ids in texts]
+        windows = [self._windows(each.args[0]) for each in requests]
         found = iter(answers(self.model.network, [window for each in windows for window in each], False, True))
         return [sum(next(found).log_prob for _ in each) for each in windows]
 
     def generate_until(self, requests: list[Any]) -> list[str]:
         alike: dict[tuple[Decoding, tuple[str, ...]], list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
-            decoding, stops = _decoding(request.args[1])
-            stops += tuple(filter(None, [self.model.codec.end_of_text]))
-            alike[replace(decoding, seed=index) if decoding.samples else decoding, stops].append(index)
-        self.model.note_blank_lines([self.model.codec.prompt_ids(each.args[0]) for each in requests], _SHOTS)
-        texts: dict[int, str] = {}
+            alike[self._decoding(request.args[1])].append(index)
+        seeds, texts = torch.randint(2**62, [len(requests)]).tolist(), [""] * len(requests)  # --seed has seeded torch
         with progress("generating", len(requests)) as advance:
             for (decoding, stops), indices in alike.items():
+                prompts = [self.model.codec.prompt_ids(requests[index].args[0]) for index in indices]
+                ids = dict(zip(indices, self._last_tokens(prompts, self._room(decoding)), strict=True))
                 for first in range(0, len(indices), _PROMPTS_AT_ONCE):
                     batch = indices[first : first + _PROMPTS_AT_ONCE]
-                    continued = self._continued([requests[index].args[0] for index in batch], decoding)
-                    texts |= {index: _before(text, stops) for index, text in zip(batch, continued, strict=True)}
+                    written = generate(self.model.network, [ids[i] for i in batch], decoding, [seeds[i] for i in batch])
+                    for index, new_ids in zip(batch, written, strict=True):
+                        text = self.model.continuation(requests[index].args[0], ids[index], new_ids)
+                        texts[index] = postprocess_generated_text(text, list(stops), None)
+                        self.cache_hook.add_partial("generate_until", requests[index].args, texts[index])
                     advance(len(batch))
-        return [texts[index] for index in range(len(requests))]
+        return texts
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness records this with its results."""
-        checkpoint = self.model.checkpoint
-        return {"checkpoint": str(checkpoint.path), "model_sha": checkpoint.sha256, "max_length": self.max_length}
+        checkpoint, network = self.model.checkpoint, self.model.network
+        info = {"checkpoint": checkpoint.path.name, "model_sha": checkpoint.sha256, "max_length": self.max_length}
+        settings = {name: getattr(network.config, name) for name in ("position", "attention_window")}
+        return info | settings | {"model_dtype": str(network.dtype)}
 
-    def _within_window(self, request: Request) -> Request:
+    def set_cache_hook(self, cache_hook: Any) -> None:
+        """The harness finds an answer by its request alone, so a cache is bound to one model."""
+        cache, model = cache_hook.dbdict, json.dumps(self.get_model_info() | {"checkpoint": None}, sort_keys=True)
+        if cache and cache.get(_OWNER) != model:
+            raise UserError("the cache has answers of another checkpoint, window or dtype; give --use_cache a new name")
+        if cache is not None:
+            cache[_OWNER] = model
+        super().set_cache_hook(cache_hook)
+
+    def _request(self, context: str, continuation: str) -> Request:
+        kept = context.rstrip()  # as the harness does, since a word's token has the space before it
+        request = self.model.request((kept, context[len(kept) :] + continuation))
         if request.scored > self.max_length:
             raise UserError(f"a continuation has {request.scored:,} tokens; raise --max-length to that")
-        return Request(request.ids[-self.max_length - 1 :], request.scored)
+        if request.ids[len(request.ids) - request.scored :].count(UNK) > continuation.count(SPECIALS[UNK]):
+            raise UserError(
+                f"the model lacks a word of the answer {continuation[:40]!r}, which would be scored as a cheap <unk>; "
+                "use a model of `prepare`'s default tokenizer"
+            )
+        return request
 
-    def _windows(self, ids: list[int]) -> list[Request]:
-        """Each token is scored once. The last window reaches back to be as long as the others."""
-        size, tokens = self.max_length, len(ids) - 1
-        spans = ((first, min(tokens, first + size)) for first in range(0, tokens, size))
-        return [Request(ids[max(0, stop - size) : stop + 1], stop - first) for first, stop in spans]
+    def _windows(self, text: str) -> list[Request]:
+        start, *ids = self.model.request(("", text)).ids
+        codec = self.model.codec
+        may_lose = UNK in ids or codec.drops_blank_lines or not codec.tokenizer.lossless
+        if may_lose and normalize("NFC", codec.decode(ids)) not in (text := normalize("NFC", text), f" {text}"):
+            raise UserError(
+                f"the model's tokens drop or change part of the text {text[:40]!r}, which would flatter "
+                "the harness's figures; score it with `alibi-lm eval --text`"
+            )
+        windows = get_rolling_token_windows(ids, start, self.max_length, context_len=1)
+        return [Request([*inputs, target[-1]], len(target)) for inputs, target in windows]
 
-    def _continued(self, prompts: list[str], decoding: Decoding) -> list[str]:
+    def _last_tokens(self, texts: list[list[int]], most: int) -> list[list[int]]:
+        if cut := sum(len(ids) > most for ids in texts):
+            logger.warning("%d of %d prompts lose their start in windows of %d", cut, len(texts), self.max_length)
+        return [ids[-most:] for ids in texts]
+
+    def _room(self, decoding: Decoding) -> int:
+        """For a prompt, after the token that it follows."""
         if (room := self.max_length - decoding.max_new_tokens - 1) < 1:
-            raise UserError(f"{decoding.max_new_tokens} new tokens leave no room for a prompt; raise --max-length")
-        ids = [self.model.codec.prompt_ids(prompt)[-room:] for prompt in prompts]
-        new_ids = generate(self.model.network, ids, decoding)
-        return [self.model.continuation(*each) for each in zip(prompts, ids, new_ids, strict=True)]
+            raise UserError(
+                f"{decoding.max_new_tokens} new tokens leave no room for a prompt in a window of {self.max_length}; "
+                "lower max_gen_toks with --gen_kwargs, or raise --max-length"
+            )
+        return room
+
+    def _decoding(self, given: dict[str, Any]) -> tuple[Decoding, tuple[str, ...]]:
+        options = normalize_gen_kwargs(given)
+        _check_settings(given, options, is_cached=self.cache_hook.dbdict is not None)
+        stops = tuple(filter(None, handle_stop_sequences(options["until"], self.model.codec.end_of_text)))
+        beam = int(options.get("num_beams", 1))
+        decoding = Decoding(options["max_gen_toks"], beam, stop_at_newline="\n" in stops)
+        if options["do_sample"]:
+            limits = {"top_k": options.get("top_k", _USUAL_TOP_K) or None, "top_p": options.get("top_p")}
+            decoding = replace(decoding, temperature=float(options["temperature"]), **limits)
+        return decoding, stops
 
 
-def _without_trailing_space(context: str, continuation: str) -> tuple[str, str]:
-    kept = context.rstrip()
-    return kept, context[len(kept) :] + continuation
+def _check_settings(given: dict[str, Any], options: dict[str, Any], is_cached: bool) -> None:
+    """`options` are the `given` ones as the harness reads them."""
+    temperature, samples = float(given.get("temperature", 0)), options["do_sample"]
+    unknown, limits = options.keys() - _SETTINGS, {name: given[name] for name in _LIMIT_NAMES if given.get(name)}
+    faults = {
+        f"generation has no setting {min(unknown, default='')}; remove it": unknown,
+        f"the limits {limits} contradict each other; make them equal": len({*map(int, limits.values())}) > 1,
+        "do_sample=true needs a temperature above 0; set one, or do_sample=false": samples and temperature <= 0,
+        # Some of the harness's own greedy tasks have a temperature of 1.
+        f"temperature={temperature} contradicts do_sample=false; change one": not samples and temperature not in (0, 1),
+        "beam search does not sample; set num_beams=1 or do_sample=false": samples
+        and int(given.get("num_beams", 1)) > 1,
+        "the cache would repeat samples; set do_sample=true": samples and is_cached and not given.get("do_sample"),
+    }
+    for fault in filter(faults.get, faults):
+        raise UserError(f"{fault}, in the task or with --gen_kwargs")
 
 
-def _decoding(options: dict[str, Any]) -> tuple[Decoding, tuple[str, ...]]:
-    if unknown := options.keys() - {*_LIMIT_NAMES, "until", "do_sample", "temperature", "top_k", "top_p", "num_beams"}:
-        raise UserError(f"generation has no setting {min(unknown)}; remove it from the task or from --gen_kwargs")
-    until = options.get("until") or []
-    stops = tuple(filter(None, [until] if isinstance(until, str) else until))
-    limit = next((int(options[name]) for name in _LIMIT_NAMES if options.get(name)), _USUAL_NEW_TOKENS)
-    decoding = Decoding(limit, int(options.get("num_beams", 1)), stop_at_newline="\n" in stops)
-    if options.get("do_sample", bool(options.get("temperature"))):
-        sampling: dict[str, Any] = {name: options.get(name) or None for name in ("temperature", "top_k", "top_p")}
-        decoding = replace(decoding, sample=True, **sampling)
-    return decoding, stops
-
-
-def _before(text: str, stops: tuple[str, ...]) -> str:
-    return text[: min((text.index(stop) for stop in stops if stop in text), default=len(text))]
+def _without_folders(value: Any, is_path: bool = False) -> Any:
+    """Results are published, and a folder may name its user. A dataset's name on the Hub is no file here, and stays."""
+    if isinstance(value, dict):
+        return {key: _without_folders(each, is_path or key in _PATH_KEYS) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(each, is_path) for each in value]
+    is_local = is_path and isinstance(value, str) and value.startswith(("/", "~", ".."))
+    return Path(value).name if is_local else value
 
 
 def run_harness(model: LanguageModel, max_length: int | None, flags: list[str]) -> None:
     """The harness's own command, with these flags."""
     from lm_eval.__main__ import cli_evaluate
 
-    _Given.settings, own_arguments = (model, max_length), sys.argv
-    sys.argv = ["alibi-lm harness", "run", "--model", "alibi", "--device", str(model.device), *flags]
+    def evaluate(real: Any = lm_eval.simple_evaluate, **settings: Any) -> Any:
+        results = real(**settings)
+        return results and results | {key: _without_folders(results[key]) for key in ("config", "configs")}
+
+    _Given.settings = model, max_length
+    words = ["alibi-lm harness", "run", "--model", "alibi", "--device", str(model.device), *flags]
     try:
-        cli_evaluate()
+        with mock.patch.object(sys, "argv", words), mock.patch.object(lm_eval, "simple_evaluate", evaluate):
+            cli_evaluate()
     except (ValueError, NotImplementedError, ConnectionError) as error:
         if isinstance(error, UserError):
             raise
         raise UserError(f"the harness stopped ({first_line(error)[:300]}); see `lm-eval run --help`") from None
-    finally:
-        sys.argv = own_arguments
 
 
 @register_model("alibi")
@@ -138,10 +199,13 @@ class _Given(HarnessModel):
     settings: tuple[LanguageModel, int | None]
 
     def __init__(self, max_length: int | None = None, **others: Any) -> None:
+        model, typed = self.settings
         if unknown := others.keys() - {"device", "batch_size", "max_batch_size", "trust_remote_code"}:
             raise UserError(f"--model_args takes only max_length, not {min(unknown)}; see `alibi-lm harness --help`")
-        super().__init__(self.settings[0], max_length or self.settings[1])
-        trained = self.model.network.config.tokens_per_sample
+        if max_length and typed and max_length != typed:
+            raise UserError(f"--max-length {typed} contradicts max_length={max_length} in --model_args; drop one")
+        super().__init__(model, max_length or typed)
+        trained = model.network.config.tokens_per_sample
         logger.info(
             "windows have up to %d tokens (--max-length), and the model was trained at %d", self.max_length, trained
         )
