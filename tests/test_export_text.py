@@ -8,6 +8,7 @@ import travel
 from helpers import alibi_lm, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from test_tokenizers import merging_json
 from travel import our_checkpoint, their_model
 
 import alibi_plugin
@@ -42,6 +43,16 @@ def test_the_pipeline_continues_a_line_end_as_the_checkpoint_does(tmp_path):
     for prompt in ("while it:\n", "while it:\n    was", "It was "):
         found = write(prompt, max_new_tokens=6, do_sample=False)[0]["generated_text"]
         assert found == alibi_plugin.load(path).generate(prompt, 6)
+
+
+@pytest.mark.parametrize("name", [*(name for name in travel.TOKENIZERS if name != "moses"), "llama"])
+def test_a_continuation_decodes_by_itself(name, monkeypatch):
+    monkeypatch.setitem(travel.TOKENIZERS, "llama", lambda: travel.HuggingFace(merging_json("llama").to_str().encode()))
+    codec = TextCodec(travel.vocabulary(name))
+    tokenizer, ids = fast_tokenizer(codec, EOS), codec.prompt_ids("a w1 a\n    w1 a\nw1")
+    for cut in (place for place in range(1, len(ids)) if EOS not in ids[place - 1 : place + 1]):
+        if codec.decode(ids[:cut])[-1:].strip():
+            assert codec.decode(ids[:cut]) + tokenizer.decode(ids[cut:], False) == codec.decode(ids)
 
 
 @pytest.mark.parametrize("name", ["bpe", "unigram", "none", "wordpiece", "byte-level"])

@@ -121,7 +121,7 @@ def test_a_converted_model_stops_at_its_eos(tmp_path, monkeypatch):
     their_model(tmp_path / "bloom", "bloom")
     alibi_lm("convert --path", tmp_path / "bloom", "--out", tmp_path / "b.pt")
     model = alibi_plugin.load(tmp_path / "b.pt")
-    monkeypatch.setattr(harness, "generate", lambda *_: [model.codec.prompt_ids(" the</s>more")])
+    monkeypatch.setattr(harness, "generate", lambda *_, **__: [model.codec.prompt_ids(" the</s>more")])
     assert harness.HarnessModel(model).generate_until([SimpleNamespace(args=("It", {"until": []}))]) == [" the"]
 
 
@@ -244,5 +244,6 @@ def test_text_that_the_model_never_sees_earns_no_figure(flags, lost, tmp_path):
 def test_an_answer_is_not_scored_as_an_unknown_word(tmp_path):
     model = adapter(tmp_path, tokenizer="none")
     assert model.loglikelihood(asked("new w1", " <unk> w2"))[0][0] < 0
+    assert model.loglikelihood(asked("w1", "w2")) == model.loglikelihood(asked("w1", " w2"))
     with pytest.raises(alibi_plugin.UserError, match="lacks a word"):
         model.loglikelihood(asked("w1", " new"))

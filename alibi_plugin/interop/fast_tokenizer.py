@@ -181,11 +181,21 @@ def _renumbered(codec: TextCodec, source: HuggingFace) -> Tokenizer:
     if isinstance(codec, WholeTextCodec):
         return Tokenizer.from_str(text)
     tokenizer = Tokenizer.from_str(text.replace('"prepend_scheme": "first"', '"prepend_scheme": "always"'))
-    if source.detokenize(source.tokenize("a") * 2) != source.detokenize(source.tokenize("a")) * 2:
-        joining = decoders.WordPiece(prefix="\0", cleanup=False) if tokenizer.decoder is None else tokenizer.decoder
-        around_line_ends = Regex("\n " if source.lossless else " ?\n ?")  # it puts a space before each word
-        tokenizer.decoder = decoders.Sequence([joining, decoders.Fuse(), decoders.Replace(around_line_ends, "\n")])
+    tokenizer.decoder = _line_decoder(source)
     return tokenizer
+
+
+def _line_decoder(source: HuggingFace) -> Any:
+    """A text's first space stays, since `pipeline` decodes a continuation by itself. One after a line end may go."""
+    given = source.without_first_space().library.decoder
+    if source.detokenize(source.tokenize("a") * 2) == source.detokenize(source.tokenize("a")) * 2:
+        return given
+    steps = [given] if given else [decoders.Replace(Regex(r"\A"), " ")]
+    if isinstance(given, decoders.WordPiece):
+        spacing = decoders.Replace(Regex(r"\A"), " "), decoders.Replace(f" {given.prefix}", "")
+        steps = [*spacing, decoders.WordPiece(prefix="", cleanup=given.cleanup)]
+    added = r"\n (?! )" if source.merges_first_space else "\n " if source.lossless else " ?\n ?"
+    return decoders.Sequence([*steps, decoders.Fuse(), decoders.Replace(Regex(added), "\n")])
 
 
 def _renumber_model(model: dict[str, Any], names: list[str], ours: dict[int, int]) -> None:

@@ -71,7 +71,8 @@ class HarnessModel(LM):
                 ids = dict(zip(indices, self._last_tokens(prompts, self._room(decoding)), strict=True))
                 for first in range(0, len(indices), _PROMPTS_AT_ONCE):
                     batch = indices[first : first + _PROMPTS_AT_ONCE]
-                    written = generate(self.model.network, [ids[i] for i in batch], decoding, [seeds[i] for i in batch])
+                    own_seeds = [seeds[index] for index in batch]
+                    written = generate(self.model.network, [ids[index] for index in batch], decoding, seeds=own_seeds)
                     for index, new_ids in zip(batch, written, strict=True):
                         text = self.model.continuation(requests[index].args[0], ids[index], new_ids)
                         texts[index] = postprocess_generated_text(text, list(stops), None)
@@ -97,7 +98,8 @@ class HarnessModel(LM):
 
     def _request(self, context: str, continuation: str) -> Request:
         kept = context.rstrip()  # as the harness does, since a word's token has the space before it
-        request = self.model.request((kept, context[len(kept) :] + continuation))
+        join = " " * self.model.codec.tokenizer.pretokenized  # two whole words would merge into an unknown one
+        request = self.model.request((kept, context[len(kept) :] + join + continuation))
         if request.scored > self.max_length:
             raise UserError(f"a continuation has {request.scored:,} tokens; raise --max-length to that")
         if request.ids[len(request.ids) - request.scored :].count(UNK) > continuation.count(SPECIALS[UNK]):

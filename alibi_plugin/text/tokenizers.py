@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -188,10 +188,12 @@ class HuggingFace(_Subwords):
 
     def for_new_corpus(self) -> Tokenizer:
         """Without the space before each line, if that hides the line's own. In a whole text, later lines get none."""
-        if not self.merges_first_space:
-            return self
-        saved = json.loads(self.library.to_str(), object_hook=_without_first_space)
-        return replace(self, model=json.dumps(saved, ensure_ascii=False).encode())
+        return self.without_first_space() if self.merges_first_space else self
+
+    def without_first_space(self) -> "HuggingFace":
+        """It neither adds a space at the start of a text, nor strips one in decoding."""
+        saved = json.loads(self.library.to_str(), object_hook=lambda x: x | _NO_FIRST_SPACE.get(x.get("type", ""), {}))
+        return HuggingFace(json.dumps(saved, ensure_ascii=False).encode(), *astuple(self)[1:])
 
     @cached_property
     def merges_first_space(self) -> bool:
@@ -230,11 +232,6 @@ TOKENIZERS = {each.name: each for each in (Tokenizer, Moses, SentencePiece, Word
 def _symbol(piece: str, index: int, taken: tuple[str, ...] = ()) -> str:
     """A piece that no line of dict.txt can hold goes by its number."""
     return f"<#{index}>" if piece in taken or any(each in piece for each in "\r\n\0") else piece
-
-
-def _without_first_space(part: dict[str, Any]) -> dict[str, Any]:
-    """Of a tokenizer.json: it neither adds a space at the start of a text, nor strips one in decoding."""
-    return part | _NO_FIRST_SPACE.get(part.get("type", ""), {})
 
 
 def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
