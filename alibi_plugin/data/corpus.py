@@ -1,6 +1,5 @@
 """The tokens to score: a split of a prepared corpus, or a text as that corpus's tokenizer would give it."""
 
-import filecmp
 import json
 import logging
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD, UNK
+from alibi_plugin.output.files import sha256
 from alibi_plugin.output.names import short_data_name
 from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
@@ -194,7 +194,7 @@ def _spells_all(codec: TextCodec, ids: np.ndarray, size: int) -> bool:
 
 
 def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
-    found: list[Path] = []
+    found: dict[str, Path] = {}  # by content, since shards often share one held-out split
     for folder in shards(data):
         if not folder.is_dir():
             raise UserError(f"the shard {str(folder)!r} does not exist; check the list {data}")
@@ -202,12 +202,12 @@ def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
             continue
         if found and (folder / FILE_NAMES[0]).is_file():
             vocabulary.check_same_as(Vocabulary.from_folder(folder))
-        if not any(filecmp.cmpfiles(other, folder, [f"{split}.bin"], shallow=False)[0] for other in found):
-            found.append(folder)
+        tokens = folder / f"{split}.bin"
+        found.setdefault(sha256(tokens) if tokens.is_file() else str(folder), folder)
     if not found:
         present = ", ".join(sorted({path.stem for path in corpus_files(data) if path.suffix == ".idx"})) or "none"
         raise UserError(f"{data} has no split {split!r}; its splits are: {present}")
-    return found
+    return list(found.values())
 
 
 def read_ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:

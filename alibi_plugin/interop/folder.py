@@ -2,7 +2,6 @@
 
 import importlib
 import json
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from alibi_plugin.checkpoints.pretrained import Repository
 from alibi_plugin.errors import import_extra
 from alibi_plugin.interop.checking import SCORED, Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer, tokenizer_settings
-from alibi_plugin.options import BOS, PAD
+from alibi_plugin.options import BOS, PAD, VERSION
 
 _TOKENS_AT_ONCE = 128  # BLOOM holds all their scores
 
@@ -89,7 +88,7 @@ def _card(name: str, checkpoint: Checkpoint, weights: dict[str, Tensor], has_cod
         variant=checkpoint.labels["variant"],
         parameters=sum(each.numel() for each in weights.values() if each.is_floating_point()),
         config=checkpoint.config,
-        version=version("alibi-plugin"),
+        version=VERSION,
         sha256=checkpoint.sha256,
         trust=", trust_remote_code=True" * has_code,
         notes="".join(f"- {note}\n" for note in notes),

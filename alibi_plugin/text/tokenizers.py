@@ -245,7 +245,7 @@ def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
         kind = TOKENIZERS[settings["name"]]
         model = files[TOKENIZER_MODEL] if kind.subwords else b""
         return kind(model, settings["language"], settings["unwrap"], settings.get("marks_documents", False))
-    except (json.JSONDecodeError, KeyError, TypeError):
+    except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
         raise UserError(f"the tokenizer files beside {origin} are damaged or missing; restore them") from None
 
 
