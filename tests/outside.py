@@ -17,6 +17,7 @@ def findings(folder, text, prompts, new_tokens):
         AutoModelForCausalLM.from_pretrained(folder, **trust),
         AutoTokenizer.from_pretrained(folder, **trust),
     )
+    model.generation_config.suppress_tokens.append(tokenizer.eos_token_id)  # only random weights would write it
     ids, batch = tokenizer(text, return_tensors="pt").input_ids, tokenizer(prompts, padding=True, return_tensors="pt")
 
     def generated(**options):
