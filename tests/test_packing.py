@@ -133,7 +133,7 @@ def test_an_unmarked_corpus_is_refused(masked, corpus, tmp_path, capsys):
 
 def test_a_blank_line_within_a_text_hides_nothing(masked):
     model = alibi_plugin.load(masked / "run/checkpoint_last.pt")
-    assert model.score("w1 w2\n\n \nw3\n\n") == model.score("w1 w2\nw3")
+    assert model.score("w1 w2\n\n \nw3\n") == model.score("w1 w2\nw3")
     parted, joined, alone = model.log_likelihood([(text, " w4") for text in ("w1\n\n \nw3", "w1\nw3", "w3")])
     assert parted == pytest.approx(joined, abs=1e-6) and parted != pytest.approx(alone, abs=1e-4)
     assert model.generate("w1\n\nw2", 20) == model.generate("w1\nw2", 20).replace("\n", "\n\n", 1)

@@ -74,8 +74,9 @@ class TextCodec:
 
     def read_text(self, text: str) -> TokenStream:
         chunks = [*replace(self.tokenizer.reader(), marks_documents=self.drops_blank_lines).text(text, "the text")]
-        unmarked = chunks[:-1] if self.drops_blank_lines else chunks
-        return self._stream([Document("the text", unmarked)], "the text")
+        if self.drops_blank_lines and not re.search(BLANK_LINE + r"\Z", text):
+            chunks = chunks[:-1]  # the blank line that ends a document is scored only if the text has it
+        return self._stream([Document("the text", chunks)], "the text")
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """Without an end of line, unless the prompt has one."""
