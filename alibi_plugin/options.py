@@ -11,6 +11,7 @@ BOS, PAD, EOS, UNK = range(4)
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 EXPORT_FORMATS = ("transformers", "bloom", "gguf")
+EXTRAPOLATING = ("alibi", "bam", "fox", "kerple", "nape")  # by default, others are scored at their training length
 DEFAULT_DTYPE = "float32"
 DEFAULT_BACKEND = "auto"
 VERSION = "0.2.0"  # here, since a bare folder has no metadata

@@ -13,6 +13,7 @@ from alibi_plugin.checkpoints.reading import read_checkpoint, settings
 from alibi_plugin.compat.dictionaries import checkpoint_files, ensemble_members
 from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
 from alibi_plugin.errors import UserError, flag
+from alibi_plugin.options import EXTRAPOLATING
 
 _HARMLESS = {"max_tokens", "batch_size", "user_dir"}  # the ALiBi authors' code needs the first
 _LENGTHS = {"tokens_per_sample", "max_target_positions"}  # the task's too, but here they lift a stock model's limit
@@ -46,7 +47,7 @@ def default_window(args: Namespace) -> int:
     lengths = []
     for path in checkpoint_files(ensemble_members([args.path]), getattr(args, "checkpoint_suffix", "")):
         state = read_checkpoint(path, verify=False)
-        if settings(state, "model").get("position") != "alibi":
+        if settings(state, "model").get("position") not in EXTRAPOLATING:
             lengths.append(settings(state, "task").get("tokens_per_sample"))
     return min(filter(None, lengths), default=args.tokens_per_sample)
 

@@ -21,14 +21,13 @@ from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.evaluation.continuations import Answer, Request, answers
 from alibi_plugin.language_model import LanguageModel
 from alibi_plugin.network import generate
-from alibi_plugin.options import SPECIALS, UNK, Decoding
+from alibi_plugin.options import EXTRAPOLATING, SPECIALS, UNK, Decoding
 from alibi_plugin.output.progress import progress
 
 logger = logging.getLogger(__name__)
 
 _USUAL_WINDOW = 2048
 _USUAL_TOP_K = 50  # of transformers, and so of the `hf` model
-_EXTRAPOLATING = ("alibi", "bam", "fox", "kerple", "nape")
 _PROMPTS_AT_ONCE = 16
 _LIMIT_NAMES = ("max_gen_toks", "max_new_tokens", "max_tokens", "max_completion_tokens")
 _SETTINGS = {"max_gen_toks", "until", "do_sample", "temperature", "top_k", "top_p", "num_beams"}
@@ -42,7 +41,7 @@ class HarnessModel(LM):
     def __init__(self, model: LanguageModel, max_length: int | None = None) -> None:
         super().__init__()
         self.model, config = model, model.network.config
-        usual = max(config.tokens_per_sample, _USUAL_WINDOW if config.position in _EXTRAPOLATING else 0)
+        usual = max(config.tokens_per_sample, _USUAL_WINDOW if config.position in EXTRAPOLATING else 0)
         self.max_length = max_length or usual
         model.network.check_length(self.max_length)
 
@@ -72,7 +71,8 @@ class HarnessModel(LM):
                 for first in range(0, len(indices), _PROMPTS_AT_ONCE):
                     batch = indices[first : first + _PROMPTS_AT_ONCE]
                     own_seeds = [seeds[index] for index in batch]
-                    written = generate(self.model.network, [ids[index] for index in batch], decoding, seeds=own_seeds)
+                    own_ids, end = [ids[index] for index in batch], self.model.codec.end_token
+                    written = generate(self.model.network, own_ids, decoding, end, own_seeds)
                     for index, new_ids in zip(batch, written, strict=True):
                         text = self.model.continuation(requests[index].args[0], ids[index], new_ids)
                         texts[index] = postprocess_generated_text(text, list(stops), None)
