@@ -13,6 +13,7 @@ from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, refusal, weights, word
 
 import alibi_plugin
 from alibi_plugin.experiments import compare, demo
+from alibi_plugin.positions import POSITIONS
 
 SHORT = f"{SMALL} --max-update 2 --warmup-updates 1 --num-workers 0"
 
@@ -203,6 +204,28 @@ def test_compare_trains_a_variant_once_and_measures_its_use_of_context_with_each
     assert "decoder.pointer.sentinel.bias" in weights(checkpoint)
     assert f"{rows[3]['perplexity']:.{2 if rows[3]['perplexity'] < 100 else 1}f}" in capsys.readouterr().out
     assert (tmp_path / "context.png").exists()
+
+
+def test_compare_does_not_reprint_a_method_whose_source_has_changed(corpus, tmp_path, monkeypatch, capsys):
+    source = tmp_path / "edited_method" / "__init__.py"
+    source.parent.mkdir()
+    source.write_text("from alibi_plugin.positions import Position, register_position\nclass Mine(Position): pass\n")
+    source.write_text(source.read_text() + "register_position('mine', Mine)\n")
+
+    def train_and_stop(commands, *_):
+        for command in commands:
+            command.log.with_name("checkpoint_last.pt").touch()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(compare, "run_commands", train_and_stop)
+    monkeypatch.setitem(POSITIONS, "mine", None)
+    del POSITIONS["mine"]  # so that it is unregistered afterwards
+    words = ["compare", corpus, "--out", tmp_path / "out", "--user-dir", source.parent, "--positions"]
+    for _ in range(2):
+        assert "interrupted" in refusal(capsys, *words, "alibi,mine")
+    source.write_text(source.read_text().replace("pass", "absolute = True"))
+    assert "the source of mine has changed" in refusal(capsys, *words, "alibi,mine")
+    assert "interrupted" in refusal(capsys, *words, "alibi")
 
 
 def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, monkeypatch, capsys):

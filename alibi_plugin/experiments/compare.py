@@ -4,6 +4,7 @@ Each step leaves a file in its run's folder, and is skipped once that file is th
 """
 
 import hashlib
+import inspect
 import json
 import logging
 import os
@@ -19,7 +20,9 @@ from alibi_plugin.evaluation.protocol import ROPE_SCALINGS
 from alibi_plugin.evaluation.results import Result, read_results, read_rows
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.experiments.processes import Command, run_commands
+from alibi_plugin.network.variant import Variant
 from alibi_plugin.output.files import only_writer, sha256, write_json
+from alibi_plugin.positions import Position, position_class
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +60,13 @@ class Run:
     @property
     def checkpoint(self) -> Path:
         return self.folder / "checkpoint_last.pt"
+
+    def own_source(self) -> list[str]:
+        """The SHA-256 of each file that defines a user's own method, or one that it inherits from."""
+        method = position_class(Variant.parse(self.position).position)
+        own = [each for each in method.__mro__ if issubclass(each, Position)]
+        own = [each for each in own if not each.__module__.startswith("alibi_plugin.")]
+        return sorted({sha256(Path(inspect.getfile(each))) for each in own})
 
 
 @dataclass(frozen=True)
@@ -130,12 +140,17 @@ class Comparison:
     def _check_same_settings(self, run: Run, data: list[Path], hashes: list[list[str]]) -> None:
         """The data is known by content, since the corpus may have been prepared again under the same name."""
         flags = run.words(self.budget, Path())[2:]
-        path, settings = run.folder / "settings.json", {"flags": flags, "sha256": hashes}
+        path, settings = run.folder / "settings.json", {"flags": flags, "sha256": hashes, "source": run.own_source()}
         if not run.checkpoint.exists():
             for stale in [*run.folder.glob("scores-*.json"), run.folder / "cost.json", run.folder / "trained"]:
                 stale.unlink(missing_ok=True)
         elif not (path.exists() and _same_settings(path, settings, data)):
             raise UserError(f"{run.folder} was trained with other settings or data; choose a new --out")
+        elif json.loads(path.read_bytes()).get("source", settings["source"]) != settings["source"]:
+            raise UserError(
+                f"the source of {run.position} has changed since {run.folder} was trained; "
+                "move that folder away to train it again, or choose a new --out"
+            )
         write_json(path, settings)
 
     def _is_first_seed(self, run: Run) -> bool:
@@ -187,7 +202,7 @@ class Comparison:
 def _same_settings(path: Path, settings: dict[str, Any], data: list[Path]) -> bool:
     saved = json.loads(path.read_bytes())
     if "sha256" in saved:
-        return bool(saved == settings)
+        return all(saved[key] == settings[key] for key in ("flags", "sha256"))
     # The first release recorded sizes, which prove little unless the files have not been written since.
     sizes = [[each.name, each.stat().st_size] for each in data if each.suffix == ".bin"]
     untouched = all(each.stat().st_mtime <= path.with_name("checkpoint_last.pt").stat().st_mtime for each in data)
