@@ -38,6 +38,7 @@ from alibi_plugin.evaluation.scoring import stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
 from alibi_plugin.output.files import only_writer_of
+from alibi_plugin.output.names import short_name
 from alibi_plugin.reporting.plots import by_checkpoint
 
 ALONE = Ranks(torch.device("cpu"))
@@ -326,3 +327,9 @@ def test_markup_in_a_file_name_stays_text(corpus, trained, tmp_path, capsys):
     alibi_lm("eval", corpus, "--path", *paths, "--lengths 16 --plot", tmp_path / "plot.svg")
     assert "[bold]$x^$.pt" in capsys.readouterr().out
     assert "[bold]$x^$.pt" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize("path", ["/mnt/c/Users/Ann/corpus", "/home/bob/corpus", "/scratch/ALICE/corpus"])
+def test_a_short_name_has_nobodys_name(path, monkeypatch):
+    monkeypatch.setenv("USER", "alice")
+    assert short_name(path) == "corpus"

@@ -232,6 +232,8 @@ def test_examples_reach_a_model_that_masks_documents(tmp_path):
         ({"tokenizer": "bpe with nfkc"}, "w1  w2"),
         ({"tokenizer": "none"}, "w1 new"),
         ({"document_mask": True}, "a\n\nb"),
+        ({}, "w1\r\nw2"),
+        ({}, "cafe\u0301"),
     ],
 )
 def test_text_that_the_model_never_sees_earns_no_figure(flags, lost, tmp_path):

@@ -192,3 +192,11 @@ def test_a_long_text_gets_the_ids_of_one_call_though_it_is_tokenized_in_pieces(k
     stream = codec.read_text(text)
     assert codec.their_ids[stream.ids].tolist() == library.encode(text).ids
     assert stream.spelt_size == len(text.encode())
+
+
+def test_documents_get_no_bits_per_byte_where_the_models_read_different_texts(text, tmp_path):
+    their_model(tmp_path / "model", "gpt2")
+    text.write_text(TEXT + "e\u0301 " * 20)  # which only our tokenizers compose
+    paths, table = (our_checkpoint(tmp_path / "a.pt"), tmp_path / "model"), tmp_path / "documents.json"
+    rows = evaluate(tmp_path, "--path", *paths, "--text", text, "--lengths 16 --per-document", table)
+    assert [row["bits_per_byte"] for row in rows + json.loads(table.read_text())["results"]] == [None] * 4

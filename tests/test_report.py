@@ -206,3 +206,20 @@ def test_mistakes_get_one_line(tmp_path, capsys):
     assert "no bits-per-byte" in refusal(capsys, "report", good, "--metric bits-per-byte")
     assert "the labels are 'alibi'" in refusal(capsys, "report", good, "--rename x y")
     assert "drop --section" in refusal(capsys, "report", good, "--section context")
+
+
+def test_converted_checkpoints_are_seeds_only_if_their_runs_and_their_averaging_are_alike(corpus, trained, tmp_path):
+    other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
+    first, second = (trained(f"--seed {seed} --store-ema") for seed in (1, 2))
+    elsewhere = fairseq_train(other, tmp_path / "run", "--seed 3 --max-update 30")
+
+    def seeds(name, *conversions):
+        paths = [tmp_path / f"{name}{number}.pt" for number in range(len(conversions))]
+        for path, words in zip(paths, conversions, strict=True):
+            alibi_lm("convert --out", path, "--path", *words)
+        evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
+        return [each["seeds"] for each in reported(tmp_path, read_results(tmp_path / "scores.json"))]
+
+    assert seeds("plain", [first], [second], [elsewhere]) == ["2", "1"]
+    assert seeds("ema", [first, "--ema"], [second, "--ema"]) == ["2"]
+    assert seeds("mixed", [first, "--ema"], [second]) == seeds("mean", [first, first], [second]) == ["1", "1"]

@@ -392,3 +392,23 @@ def test_a_documents_name_stays_text_in_a_spreadsheet(trained, tmp_path, monkeyp
 
 def test_an_unmarked_corpus_has_no_rows_by_document(corpus, trained, tmp_path, capsys):
     assert "--mark-documents" in refusal(capsys, "eval", corpus, "--path", trained(), "--per-document", tmp_path / "a")
+
+
+def test_no_file_that_an_earlier_corpus_of_a_chain_trained_on_is_held_out(tmp_path, capsys):
+    for number in range(4):
+        (tmp_path / f"{number}.txt").write_text(chain_text(40, number))
+
+    def words(train, valid, srcdict=None):
+        chain = [] if srcdict is None else ["--srcdict", tmp_path / f"c{srcdict}/dict.txt"]
+        source = [tmp_path / f"{train}.txt", "--valid", tmp_path / f"{valid}.txt", "--tokenizer none"]
+        return ["prepare", *source, *chain, "--destdir", tmp_path / f"c{train}"]
+
+    alibi_lm(*words(0, 3))
+    alibi_lm(*words(1, 3, srcdict=0))
+    assert "0.txt was training text" in refusal(capsys, *words(2, 0, srcdict=1))
+    alibi_lm(*words(2, 3, srcdict=1))
+
+
+def test_a_title_with_the_word_train_makes_no_hint_of_other_titles():
+    titles = ["The Great Train Robbery.txt", "The Greatest Thing.txt", "The Devil.txt"]
+    assert splits_named(titles) == ["train"] * 3

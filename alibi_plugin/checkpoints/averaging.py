@@ -14,7 +14,8 @@ def moving_average(checkpoint: Checkpoint) -> Checkpoint:
     extra = checkpoint.state.get("extra_state") or {}
     if "ema" not in extra:
         raise UserError(f"{checkpoint.path} has no EMA weights, which only a run with --store-ema saves; drop --ema")
-    return replace(checkpoint, state=checkpoint.state | {"model": extra.get("ema_fp32_params") or extra["ema"]})
+    weights = extra.get("ema_fp32_params") or extra["ema"]
+    return replace(checkpoint, state=checkpoint.state | {"model": weights}, averaging=("ema",))
 
 
 def mean_of(checkpoints: list[Checkpoint]) -> Checkpoint:
@@ -22,10 +23,13 @@ def mean_of(checkpoints: list[Checkpoint]) -> Checkpoint:
     newest = max(checkpoints, key=lambda each: each.updates or 0)
     for other in checkpoints:
         _check_same_model(newest, other)
+    if len(checkpoints) == 1:
+        return newest
     weights = dict(newest.state["model"])
-    for name in (name for name, weight in weights.items() if weight.is_floating_point() and len(checkpoints) > 1):
+    for name in (name for name, weight in weights.items() if weight.is_floating_point()):
         weights[name] = torch.stack([each.state["model"][name].double() for each in checkpoints]).mean(0).float()
-    return replace(newest, state=newest.state | {"model": weights})
+    averaging = (*newest.averaging, f"mean of {len(checkpoints)}")
+    return replace(newest, state=newest.state | {"model": weights}, averaging=averaging)
 
 
 def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
@@ -38,9 +42,8 @@ def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
     ]
     shapes = [{name: weight.shape for name, weight in each.state["model"].items()} for each in (first, other)]
     origins = [(run_record(each.state).finetuned_from or {}).get("sha256") for each in (first, other)]
-    if first.seed != other.seed and (
-        None in origins or origins[0] != origins[1]
-    ):  # their mean would be worse than each
+    began_alike = origins[0] is not None and origins[0] == origins[1]
+    if first.seed != other.seed and not began_alike:  # their mean would be worse than each
         differences.append(f"--seed {first.seed} and {other.seed}")
     if differences or shapes[0] != shapes[1]:
         cause = ", ".join(differences) or "their weights have other shapes"

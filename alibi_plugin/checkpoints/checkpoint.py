@@ -55,6 +55,7 @@ class Checkpoint:
     vocabulary: Vocabulary
     sha256: str  # of the file as it was opened, which a run in progress may since have replaced
     name: str = field(default="", kw_only=True)  # in results
+    averaging: tuple[str, ...] = field(default=(), kw_only=True)  # how its weights were made from the file's
 
     @classmethod
     def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
@@ -97,7 +98,7 @@ class Checkpoint:
             except UserError:
                 return None
         record = reading.run_record(state)
-        return bool(record.finished) if record.train_text else None
+        return bool(record.finished) if record.train_text else record.converted.get("finished")
 
     @property
     def training_sha256(self) -> str | None:
@@ -106,6 +107,8 @@ class Checkpoint:
         subset = reading.settings(self.state, "dataset").get("train_subset", "train")
         if record.train_text:
             parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(self.state, exact=True)]
+        elif record.converted:
+            return record.converted.get("training_sha256")
         elif subset != "train" or origin:
             parts = [subset, origin.get("name")]
         else:
@@ -166,12 +169,16 @@ class Checkpoint:
         if self.state.get("args") is not None:
             raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
         options, place = self.config.spelt_out()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
+        training = self.training_sha256
+        if self.averaging:  # such weights are no seed of a model with plain ones
+            training = hashlib.sha256(json.dumps([training, self.averaging]).encode()).hexdigest()
+        run = {"training_sha256": training, "finished": self.finished}
         converted = {
             "args": None,
             "cfg": without_local_paths(_plain(self.state["cfg"])) | {"model": recorded_flags(self.config)},
             "model": self.build().state_dict(),
             "optimizer_history": self.state.get("optimizer_history", [])[-1:],
-            "task_state": reading.make_record(self.vocabulary, RunRecord(options or {}, self.lengths)),
+            "task_state": reading.make_record(self.vocabulary, RunRecord(options or {}, self.lengths, converted=run)),
             "extra_state": {"train_iterator": place},
         }
         with written_aside(destination) as aside, aside.open("wb") as file:

@@ -80,7 +80,8 @@ class Repository:
 
     def _why_not(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
-            return f"{self.path} has code of its own; if you trust it, `eval` and `context` take --trust-remote-code"
+            remedy = "if you trust it, `eval` and `context` take --trust-remote-code"
+            return f"{self.path} has code of its own, so it can't be converted; {remedy}"
         cause = " ".join(str(error).split())[:200] or first_line(error)
         if self.path.exists():
             return f"transformers can't open {self.path} as a causal language model ({cause}); check the folder"

@@ -49,6 +49,8 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
         hint = "name a .pt file in it" if path.is_dir() else "check the path"
         if (path / "config.json").is_file():
             hint = "only `eval` and `context` take a Hugging Face model, so `convert` it if it is BLOOM or MPT"
+        elif (path / "adapter_config.json").is_file():
+            hint = "merge this adapter into its model, and give the merged folder to `eval`"
         raise UserError(f"the checkpoint {path} is not a file; {hint}")
     try:
         state = _load(path, verify, mmap)

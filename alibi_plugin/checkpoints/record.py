@@ -30,6 +30,7 @@ class RunRecord:
     restored_from: Origin | None = None
     resets: list[str] = field(default_factory=list)  # of RESETS: those that the latest command had
     finished: str | None = None  # the flag that ended the run
+    converted: dict[str, Any] = field(default_factory=dict)  # by `convert`: what results say of the run behind it
 
     measure: list[Any] | None = None  # what the best loss was measured on
     patience: dict[str, Any] = field(default_factory=dict)  # its best loss, and the validations since

@@ -155,8 +155,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def _is_sound(manifest: dict[str, Any]) -> bool:
     """In the fields that are read again."""
     counts = [split[name] for split in manifest.get("splits", {}).values() for name in ("tokens", "words", "bytes")]
-    names = manifest.get("shards", [])
-    has_names = isinstance(names, list) and all(isinstance(name, str) for name in names)
+    sources = [each[name] for each in manifest.get("sources", []) for name in ("split", "sha256")]
+    names = manifest.get("shards", []) + manifest.get("earlier_train", []) + sources
+    has_names = all(isinstance(name, str) for name in names)
     return has_names and all(isinstance(count, int) and count > 0 for count in counts)
 
 

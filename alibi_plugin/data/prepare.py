@@ -20,7 +20,7 @@ from alibi_plugin.data.options import DEFAULT_SUBWORDS, PrepareOptions
 from alibi_plugin.data.overlap import BLOCK_BYTES, Copies
 from alibi_plugin.data.sources import SPLITS, Sources, find_sources
 from alibi_plugin.data.spool import Span, Spool, tokenize_spans
-from alibi_plugin.data.srcdict import check_fits, check_unseen
+from alibi_plugin.data.srcdict import check_fits, check_unseen, earlier_train
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import UNK
 from alibi_plugin.output.files import sha256, write_json
@@ -57,6 +57,8 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         tokenizer = _fitted(tokenizer, reader, texts, options)
         if options.srcdict:
             check_unseen(options.srcdict, tokenizer, texts, drawn)
+        described = _describe(files)
+        earlier = earlier_train(options.srcdict, described) if options.srcdict else []
 
         numbering = Drafts()
         drafts = {
@@ -78,7 +80,8 @@ def prepare(options: PrepareOptions) -> dict[str, Any]:
         vocabulary.save(folder)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "sources": _describe(files),
+            "sources": described,
+            "earlier_train": earlier,
             "files": {split: [file.short_name for file in each] for split, each in files.items()},
             "held_out": {"splits": drawn, "seed": options.seed},
             "tokenizer": {"name": tokenizer.name, "unwrapped_documents": reader.unwrapped_documents},

@@ -23,7 +23,7 @@ _SPLIT_WORDS = {
 _HINT = re.compile(r"\b(eval|evaluation|validate|held|hold ?out|heldout|unseen|(news|dev)test|test[abs])(set|data)?\b")
 _HINT_BESIDE_TRAIN = re.compile(r"test|valid|\b(e?val|dev|held|hold)")
 _BARE_NAME = re.compile(r"([a-z]+)([-_](of|[a-z]{2}|[0-9a-f]*\d[0-9a-f]*)|\d)*+(\..*)?")  # val.en, test-00-of-02.txt
-_NOT_TEXT = re.compile(r"(dict|readme|licen[sc]e)(\.\w+)*")  # beside named splits
+_NOT_TEXT = re.compile(r"(dict|readme|licen[sc]e|dataset_infos?)(\.\w+)*")  # beside named splits
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,8 @@ def _telling_parts(paths: list[str]) -> list[str]:
 def _hints(paths: list[str]) -> list[bool]:
     """Whether each may be meant as held out."""
     patterns = [_SPLIT_WORDS["valid"], _SPLIT_WORDS["test"], _HINT]
-    patterns += [_HINT_BESIDE_TRAIN] if any(re.search(r"train(ing)?\b", _words(path)) for path in paths) else []
+    untitled = [path for path in paths if " " not in Path(path).name]  # unlike "The Great Train Robbery.txt"
+    patterns += [_HINT_BESIDE_TRAIN] if any(re.search(r"train(ing)?\b", _words(path)) for path in untitled) else []
     return [any(pattern.search(words) for pattern in patterns) for words in map(_words, paths)]
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,11 +45,28 @@ def check_unseen(srcdict: Path, tokenizer: Tokenizer, texts: dict[str, Span], dr
             )
 
 
-def _train_folders(srcdict: Path) -> list[Path]:
+def earlier_train(srcdict: Path, sources: list[dict[str, Any]]) -> list[str]:
+    """The SHA-256 of files that the corpora behind the dictionary wholly trained on. None may now be held out."""
+    manifest = read_manifest(_corpus_of(srcdict))
+    theirs, further_back = manifest.get("sources", []), set(manifest.get("earlier_train", []))
+    held_out = {each["sha256"] for each in theirs if each["split"] != "train"}
+    for each in sources:
+        if each["split"] != "train" and each["sha256"] in further_back - held_out:
+            raise UserError(
+                f"{each['path']} was training text of a corpus before that of {srcdict}, so it can't be in the "
+                f"{each['split']} split; give only the new text, or name unseen text with --valid and --test"
+            )
+    return sorted((further_back | {each["sha256"] for each in theirs}) - held_out)
+
+
+def _corpus_of(srcdict: Path) -> Path:
     folder = srcdict.absolute().parent
-    if folder.name in read_manifest(folder).get("shards", []):
-        folder = folder.parent
-    return [shard for shard in shards(folder) if srcdict.name == DICTIONARY and (shard / "train.idx").is_file()]
+    return folder.parent if folder.name in read_manifest(folder).get("shards", []) else folder
+
+
+def _train_folders(srcdict: Path) -> list[Path]:
+    folders = shards(_corpus_of(srcdict))
+    return [shard for shard in folders if srcdict.name == DICTIONARY and (shard / "train.idx").is_file()]
 
 
 def _ids(text: Span, tokenizer: Tokenizer, vocabulary: Vocabulary) -> Iterator[np.ndarray]:

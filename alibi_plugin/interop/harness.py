@@ -7,7 +7,6 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unicodedata import normalize
 from unittest import mock
 
 import lm_eval.models  # The harness registers its own models only while it knows no other.
@@ -111,9 +110,7 @@ class HarnessModel(LM):
 
     def _windows(self, text: str) -> list[Request]:
         start, *ids = self.model.request(("", text)).ids
-        codec = self.model.codec
-        may_lose = UNK in ids or codec.drops_blank_lines or not codec.tokenizer.lossless
-        if may_lose and normalize("NFC", codec.decode(ids)) not in (text := normalize("NFC", text), f" {text}"):
+        if self.model.codec.decode(ids) not in (text, f" {text}"):
             raise UserError(
                 f"the model's tokens drop or change part of the text {text[:40]!r}, which would flatter "
                 "the harness's figures; score it with `alibi-lm eval --text`"

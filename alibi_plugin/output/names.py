@@ -5,6 +5,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +18,14 @@ def short_name(path: str | os.PathLike[str], most: int = 2) -> str:
     is_inside = whole.is_relative_to(Path.cwd()) and (not Path(path).is_absolute() or Path.cwd() != Path(whole.root))
     parts = whole.relative_to(Path.cwd()).parts if is_inside else whole.parts[1:][-most:]
     users = {Path.home().name, os.environ.get("USER", ""), os.environ.get("LOGNAME", "")} - {""}
+    users |= {name for above, name in pairwise(whole.parent.parts) if above in ("home", "Users")}
     personal = [index for index, part in enumerate(parts) if any(_has_word(part, user) for user in users)]
     first = max((index + 1 for index in personal if index + 1 < len(parts) or parts[index] in users), default=0)
     return printable(Path(*parts[first:]))
 
 
 def _has_word(text: str, word: str) -> bool:
-    return re.search(rf"(?<![^\W\d_]){re.escape(word)}(?![^\W\d_])", text) is not None
+    return re.search(rf"(?<![^\W\d_]){re.escape(word)}(?![^\W\d_])", text, re.IGNORECASE) is not None
 
 
 def short_names(paths: Iterable[Path]) -> dict[Path, str]:

@@ -61,6 +61,8 @@ def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[s
     codec, start = job.checkpoint.codec, 0
     for number, (name, stop) in enumerate(job.tokens.documents, start=1):
         total = math.fsum(losses[start:stop].tolist())
+        is_withheld = row.bits_per_byte is None
+        size = None if is_withheld else codec.part(name, job.tokens.ids[start:stop]).spelt_size
         yield {
             "checkpoint": row.checkpoint,
             "length": row.length,
@@ -71,7 +73,7 @@ def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[s
             "tokens": stop - start,
             "nll": total / (stop - start),
             "perplexity": perplexity(total, stop - start),
-            "bits_per_byte": bits_per_byte(total, codec.part(name, job.tokens.ids[start:stop]).spelt_size),
+            "bits_per_byte": bits_per_byte(total, size),
         }
         start = stop
 

@@ -75,7 +75,8 @@ class Reader:
 
     def report(self) -> None:
         if self.unwrapped_documents:
-            logger.info("hard-wrapped documents unwrapped: %d (--unwrap no keeps lines)", self.unwrapped_documents)
+            remedy = "a corpus that is prepared with --unwrap no keeps lines"
+            logger.info("hard-wrapped documents unwrapped: %d (%s)", self.unwrapped_documents, remedy)
         if self.odd_spaces:
             logger.warning(
                 "the text has %d unusual spaces; as in fairseq, U+00A0, U+0085 and U+2028 split words "

@@ -59,7 +59,11 @@ def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
     settings = {"model_type": "bloom", "architectures": ["BloomForCausalLM"], "tie_word_embeddings": False}
     sizes = {"hidden_size": wide.width, "n_layer": len(plain.blocks), "n_head": config.heads}
     settings["layer_norm_epsilon"] = wide.epsilon * wide.scale**2
-    notes = ["Its weights are rescaled to fit BLOOM. Run it in float32, which is the default."]
+    settings["seq_length"] = config.tokens_per_sample  # as in the published BLOOM; it sets no limit
+    notes = [
+        "Its weights are rescaled to fit BLOOM. Run it in float32, which is the default.",
+        "Fine-tune it without packing, since BLOOM lets the examples of a packed row see each other.",
+    ]
     write_folder(folder, checkpoint, weights, settings | sizes, notes)
 
 
