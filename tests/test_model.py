@@ -232,7 +232,7 @@ def test_repeating_an_architectures_default_switch_keeps_it_on():
     [
         ("--position alibbi", "unknown position method 'alibbi'"),
         ("--attention-backend flash", "unknown --attention-backend"),
-        ("--attention-window 0", "--attention-window must be"),
+        ("--attention-window -1", "--attention-window must be"),
         ("--decoder-learned-pos", "contradicts --position alibi"),
         ("--position sinusoidal --no-token-positional-embeddings", "contradicts --position sinusoidal"),
         ("--position rotary --alibi-trainable-slopes", "need --position alibi"),

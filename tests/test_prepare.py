@@ -226,7 +226,7 @@ def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
     (text,) = evaluate(tmp_path, "--text", books / "0.txt", "--path", alone, "--lengths 64")
     for name in ("tokens", "nll", "word_perplexity", "bits_per_byte"):
         assert text[name] == split[name]
-    if tokenizer == "moses":  # which does not know the word book0
+    if tokenizer in ("moses", "wordpiece"):  # one does not know the word book0, and the other drops capitals
         assert text["bits_per_byte"] is None
     elif tokenizer != "none":
         saved, total = (books / "0.txt").read_text(), text["nll"] * text["tokens"]

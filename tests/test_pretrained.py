@@ -66,12 +66,13 @@ def test_it_gets_the_same_text_however_that_is_given(text, tmp_path):
     )
 
     (texts := tmp_path / "texts").mkdir()
-    for split in ("train", "valid"):
-        (texts / f"{split}.txt").write_text(TEXT)
+    (texts / "train.txt").write_text(chain_text(200, 7))
+    (texts / "valid.txt").write_text(TEXT)
     alibi_lm("prepare", texts, "--vocab-size 400 --unwrap no --destdir", tmp_path / "data")
     (split,) = evaluate(tmp_path, tmp_path / "data", *words)
     assert split["nll"] == pytest.approx(fmean(naive_losses(model, ids_of(tokenizer, TEXT), 32)))
 
+    (texts / "train.txt").write_text(TEXT)
     evaluate(tmp_path, *words, "--text", texts, "--per-document", tmp_path / "documents.json")
     documents = json.loads((tmp_path / "documents.json").read_text())["results"]
     assert [each["tokens"] for each in documents] == [split["tokens"]] * 2
@@ -81,7 +82,7 @@ def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_
     _, tokenizer = their_model(tmp_path / "model", "gpt2")
     (texts := tmp_path / "texts").mkdir()
     (texts / "train.txt").write_text(TEXT * 40)
-    (texts / "valid.txt").write_text(TEXT)
+    (texts / "valid.txt").write_text(chain_text(9, 7))
     alibi_lm("prepare", texts, "--vocab-size 400 --unwrap no --destdir", tmp_path / "data")
     vocabulary, wanted = Pretrained.of(Repository(tmp_path / "model")).vocabulary, ids_of(tokenizer, TEXT * 40)[1:]
     decode, decoded = TextCodec.decode, {}

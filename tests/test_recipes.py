@@ -191,7 +191,7 @@ def test_compare_resumes_after_an_interruption_and_draws_the_figures(corpus, tmp
 def test_compare_trains_a_variant_once_and_measures_its_use_of_context_with_each_scoring(corpus, tmp_path, capsys):
     flags = "--train-length 16 --updates 10 --tokens-per-update 128 --lengths 32 --sliding-tokens 0 --no-cost"
     variants = "--positions rotary+base=50+pointer,rotary+pointer+base=50+yarn+cache --context --context-targets 40"
-    alibi_lm("compare", corpus, "--out", tmp_path, flags, variants)
+    alibi_lm("compare", corpus, "--out", tmp_path, flags, variants, "--split test")
     (checkpoint,) = tmp_path.glob("*/checkpoint_last.pt")
     rows = json.loads((tmp_path / "results.json").read_text())["context"]
     assert [
@@ -262,7 +262,7 @@ def test_compare_sweeps_any_flag_under_the_users_labels(corpus, tmp_path, capsys
         ("L=32", 32, 4),
         ("2 heads: $a_b", 16, None),
     ]
-    assert alibi_plugin.load(rows[1]["checkpoint"]).network.config.slopes == (2, 1)
+    assert alibi_plugin.load(tmp_path / rows[1]["checkpoint"]).network.config.slopes == (2, 1)
     alibi_lm("report", tmp_path / "results.json")
     assert capsys.readouterr().out.splitlines()[-1].startswith("2 heads: $a_b")
 

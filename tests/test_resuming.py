@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import signal
 from collections import Counter
@@ -105,7 +106,8 @@ def outcome(checkpoint):
 def test_a_run_that_is_stopped_at_random_equals_an_unbroken_one(short, trained, tmp_path, monkeypatch, number):
     orders = [random.Random(f"{number // 12} {index}").sample(range(12), 12) for index in range(len(CHOICES))]
     *flags, origin, data = (each[order[number % 12] % len(each)] for each, order in zip(CHOICES, orders, strict=True))
-    flags = ["--max-update 22", *flags, *([origin, trained()] if origin else [])]
+    tied = re.findall("--share-decoder-input-output-embed", " ".join(flags))
+    flags = ["--max-update 22", *flags, *([origin, trained(*tied)] if origin else [])]
     whole, broken, stops = tmp_path / "whole", tmp_path / "broken", []
     fairseq_train(short[data], whole, *flags)
     stop_now_and_then(monkeypatch, random.Random(number), stops)

@@ -12,6 +12,7 @@ import tarfile
 import unicodedata
 import zipfile
 from itertools import pairwise
+from pathlib import Path
 from unittest import mock
 
 import pyarrow
@@ -239,7 +240,7 @@ def test_more_archives_than_may_be_open_at_once_and_a_broken_link_that_is_left_o
         (tmp_path / f"{number:03}.zip").write_bytes(zipped({"book.txt": f"{number}\n"}))
     (tmp_path / "cover.jpg").symlink_to("gone")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (200, limits[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(list(Path("/dev/fd").iterdir())) + 100, limits[1]))
     try:
         files = list(files_in(tmp_path, "*.txt"))
         numbers = [int(chunk) for file in files for each in Reader().documents(file) for chunk in each.chunks]

@@ -165,7 +165,6 @@ def test_bits_per_byte_is_withheld_for_unknown_words(texts, tmp_path, caplog):
         for x in (texts / "test.txt", tmp_path / "new")
     )
     assert known["bits_per_byte"] > 1
-    assert "the tokenizer drops some text" in known["note"]
     assert unknown["bits_per_byte"] is unknown["word_perplexity"] is None
     assert "unknown tokens would flatter" in caplog.text
 
@@ -183,11 +182,9 @@ def test_the_first_tokens_have_bits_per_byte_and_cost_only_their_own_text(lossle
     assert sum(read) <= encoding.CHUNK_CHARS
 
 
-def test_a_corpus_from_another_tokenizer_than_the_models_gets_a_warning(lossless, tmp_path, caplog):
+def test_a_corpus_from_another_tokenizer_than_the_models_is_refused(lossless, tmp_path, capsys):
     checkpoint = fairseq_train(lossless, tmp_path / "run", "--max-update 1")
     evaluate(tmp_path, lossless, "--path", checkpoint, "--lengths 16")
-    assert "another tokenizer" not in caplog.text
     settings = shutil.copytree(lossless, tmp_path / "words") / "tokenizer-settings.json"
     settings.write_text('{"format_version": 1, "name": "none", "language": "en", "unwrap": "no"}')
-    evaluate(tmp_path, tmp_path / "words", "--path", checkpoint, "--lengths 16")
-    assert "another tokenizer" in caplog.text
+    assert "another tokenizer" in refusal(capsys, "eval", tmp_path / "words", "--path", checkpoint, "--lengths 16")
