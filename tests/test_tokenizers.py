@@ -166,7 +166,7 @@ def test_bits_per_byte_is_withheld_for_unknown_words(texts, tmp_path, caplog):
     )
     assert known["bits_per_byte"] > 1
     assert unknown["bits_per_byte"] is unknown["word_perplexity"] is None
-    assert "unknown tokens would flatter" in caplog.text
+    assert "the tokens leave out some of the text" in caplog.text
 
 
 def test_the_first_tokens_have_bits_per_byte_and_cost_only_their_own_text(lossless, tmp_path, monkeypatch):

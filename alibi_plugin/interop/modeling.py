@@ -276,14 +276,6 @@ class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
             logits=logits, labels=None, vocab_size=logits.size(-1), num_items_in_batch=count, shift_labels=scored
         )
 
-    def _prepare_generation_config(self, *args: Any, **kwargs: Any) -> Any:
-        """The tokenizer's EOS is suppressed only until fine-tuning makes it the end of generation."""
-        config, others = super()._prepare_generation_config(*args, **kwargs)
-        if config.suppress_tokens and config.eos_token_id is not None:
-            ends = torch.as_tensor(config.eos_token_id).flatten().tolist()
-            config.suppress_tokens = [token for token in config.suppress_tokens if token not in ends]
-        return config, others
-
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
