@@ -103,7 +103,8 @@ class Checkpoint:
     @property
     def training_sha256(self) -> str | None:
         """Of what `settings_sha256` leaves out. It is apart, so that results of every release can be compared."""
-        record, origin = reading.run_record(self.state), reading.run_record(self.state).finetuned_from or {}
+        record = reading.run_record(self.state)
+        origin = record.finetuned_from or {}
         subset = reading.settings(self.state, "dataset").get("train_subset", "train")
         if record.train_text:
             parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(self.state, exact=True)]
