@@ -101,16 +101,15 @@ def test_every_figure_equals_a_naive_loop(corpus, trained, tmp_path, capsys):
     wanted |= {"far_bigram_nll": long[passages.far_bigrams].mean(), "repeat_nll": again}
     assert {name: rows[1][name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
     assert (rows[0]["nll"], rows[0]["gain"], rows[0]["control_gain"]) == pytest.approx((short.mean(), 0, 0), abs=1e-5)
-    assert rows[1]["gain_interval"][0] < rows[1]["gain"] < rows[1]["gain_interval"][1]
+    assert rows[1]["gain_interval"] is None  # the text is short
     assert rows[1]["loss_by_position"][-1]["nll"] == pytest.approx(losses(passages.rows)[:, 32:].mean(), abs=1e-5)
     assert f"{rows[1]['perplexity']:.2f}" in capsys.readouterr().out
     assert (tmp_path / "a.png").stat().st_size > 10_000
-    assert read_rows(tmp_path / "context.json", ContextResult)[1].gain_interval == tuple(rows[1]["gain_interval"])
 
 
 def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_repeat(trained, tmp_path):
     random = np.random.default_rng(0)
-    lines = [" ".join(f"w{word}" for word in random.integers(70, size=25)) for _ in range(30)]
+    lines = [" ".join(f"w{word}" for word in random.integers(70, size=25)) for _ in range(1000)]
     (text := tmp_path / "text.txt").write_text("".join(f"{line}\n" * 4 for line in lines))
     words = ["--text", text, "--path", trained(), "--lengths 16,64 --targets 600"]
     alone = context(tmp_path, *words)[1]
@@ -121,6 +120,8 @@ def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_r
     assert (blind["gain"], blind["control_gain"], blind["repeat_gain"]) == pytest.approx((0, 0, 0), abs=1e-5)
     cached = context(tmp_path, *words, "--cache --cache-settings 30,0.5")[1]
     assert cached["gain_interval"][0] > 0.5 > cached["control_gain_interval"][1]
+    assert cached["gain_interval"][0] < cached["gain"] < cached["gain_interval"][1]
+    assert read_rows(tmp_path / "context.json", ContextResult)[1].gain_interval == tuple(cached["gain_interval"])
     assert cached["far_bigram_gain"] > cached["gain"]
 
 

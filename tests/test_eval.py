@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -35,7 +36,7 @@ from alibi_plugin.evaluation import results, sweep
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result, read_results, write_results
 from alibi_plugin.evaluation.scoring import stream_losses, window_losses
-from alibi_plugin.evaluation.statistics import exp_mean_interval
+from alibi_plugin.evaluation.statistics import Sample, exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
 from alibi_plugin.output.files import only_writer_of
 from alibi_plugin.output.names import short_name
@@ -129,20 +130,27 @@ def test_the_interval_covers_the_truth_for_losses_that_are_alike_within_articles
         intervals = [exp_mean_interval(losses(articles)) for _ in range(100)]
         assert sum(low < math.exp(3) < high for low, high in intervals) >= 90
     width = np.mean([math.log(high / low) for low, high in intervals])
-    assert width == pytest.approx(2 * 2.2 * 0.2 / math.sqrt(100), rel=0.25)
+    assert 1 < width / (2 * 1.96 * 0.2 / math.sqrt(100)) < 2.5  # against one that knows the articles to be independent
 
 
 @needs_shared
-@pytest.mark.parametrize("name", ["wikitext-2/wiki.valid.tokens", "wikitext-2/wiki.test.tokens", "novels/158_emma.txt"])
+@pytest.mark.parametrize("name", ["wikitext-2/wiki.[tv][ea]*.tokens", "novels/158_emma.txt"])
 def test_intervals_cover_90_percent_of_stretches_of_real_text(name):
     """The losses are those of word counts, which vary with the subject as a model's do."""
-    words = re.findall(r"\w+|\S", (SHARED / name).read_text())
+    words = re.findall(r"\w+|\S", "".join(map(Path.read_text, sorted(SHARED.glob(name)))))
     _, ids, counts = np.unique(words, return_inverse=True, return_counts=True)
     losses = -np.log(counts[ids] / len(ids))
     for size in (5000, 20_000, 100_000, 140_000):
         found = [exp_mean_interval(losses[first : first + size]) for first in range(0, len(ids) - size, 4000)]
         assert np.mean([each is None or each[0] < math.exp(losses.mean()) < each[1] for each in found]) >= 0.9
         assert (None in found) == (size < 98_304)
+
+
+def test_documents_that_differ_widen_the_interval_wherever_they_end():
+    random, ends = np.random.default_rng(0), np.cumsum([150_000, 60_000, 190_000, 100_000])
+    sample = Sample.of_every_token(ends[-1], ends)
+    books = (random.normal(0, 0.2, 4).repeat(np.diff(ends, prepend=0)) for _ in range(100))
+    assert sum(low < 0 < high for low, high in map(sample.interval, books)) >= 90
 
 
 def test_a_long_text_gets_intervals(trained, tmp_path):
@@ -333,3 +341,9 @@ def test_markup_in_a_file_name_stays_text(corpus, trained, tmp_path, capsys):
 def test_a_short_name_has_nobodys_name(path, monkeypatch):
     monkeypatch.setenv("USER", "alice")
     assert short_name(path) == "corpus"
+
+
+def test_a_text_that_is_mostly_unknown_is_refused(trained, tmp_path, capsys):
+    (tmp_path / "text").write_text("ganz andere Worte w1\n" * 400)
+    for command in ("eval", "context"):
+        assert "60% of" in refusal(capsys, command, "--text", tmp_path / "text", "--path", trained())

@@ -201,3 +201,16 @@ def test_documents_get_no_bits_per_byte_where_the_models_read_different_texts(te
     paths, table = (our_checkpoint(tmp_path / "a.pt"), tmp_path / "model"), tmp_path / "documents.json"
     rows = evaluate(tmp_path, "--path", *paths, "--text", text, "--lengths 16 --per-document", table)
     assert [row["bits_per_byte"] for row in rows + json.loads(table.read_text())["results"]] == [None] * 4
+
+
+def test_a_model_whose_tokenizer_adds_a_bos_gets_one_in_every_window(text, tmp_path):
+    model, tokenizer = their_model(tmp_path / "model", "llama", intermediate_size=32)
+    ids, bos = ids_of(tokenizer, AS_SAVED), tokenizer.bos_token_id
+    adding = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", bos)])
+    tokenizer.backend_tokenizer.post_processor = adding
+    tokenizer.save_pretrained(tmp_path / "model")
+    (row,) = evaluate(tmp_path, "--path", tmp_path / "model", "--text", text, "--lengths 16")
+    windows = ([bos, *ids[first : first + 16]] for first in range(1, len(ids), 16))
+    losses = [loss for window in windows for loss in naive_losses(model, window, 16)]
+    assert row["nll"] == pytest.approx(fmean(losses), abs=1e-5)
+    assert row["nll"] != pytest.approx(fmean(naive_losses(model, ids, 16)), abs=1e-4)

@@ -16,7 +16,15 @@ NASTY = "=[a]_b & 100% {x} $y$ #1 ~ ^ \\input{z} <b>|*c* --d `e`\nf"
 
 def row(checkpoint, perplexity, length=64, **more):
     return Result(
-        checkpoint, "alibi", 64, length, length, "text", tokens=5000 * bool(perplexity), perplexity=perplexity, **more
+        checkpoint,
+        "alibi",
+        64,
+        length,
+        length,
+        "text",
+        tokens=5000 * bool(perplexity),
+        perplexity=perplexity,
+        **{"settings_sha256": "alike"} | more,
     )
 
 
@@ -89,7 +97,7 @@ def test_gains_from_other_lengths_or_targets_stay_apart(corpus, trained, tmp_pat
 @pytest.mark.parametrize(("finished", "seeds"), [((True, True), ["2", "1"]), ((False, True), ["1", "1", "1"])])
 def test_seeds_with_other_updates_are_averaged_only_if_their_runs_ended(tmp_path, finished, seeds):
     new = [row(f"{n}.pt", 20.0, seed=n, updates=10**n, settings_sha256="s", finished=finished[n - 1]) for n in (1, 2)]
-    of_an_earlier_release = row("1.pt", 19.0, 128, seed=1)
+    of_an_earlier_release = row("1.pt", 19.0, 128, seed=1, settings_sha256=None)
     assert [each["seeds"] for each in reported(tmp_path, [*new, of_an_earlier_release])] == seeds
 
 
@@ -223,3 +231,9 @@ def test_converted_checkpoints_are_seeds_only_if_their_runs_and_their_averaging_
     assert seeds("plain", [first], [second], [elsewhere]) == ["2", "1"]
     assert seeds("ema", [first, "--ema"], [second, "--ema"]) == ["2"]
     assert seeds("mixed", [first, "--ema"], [second]) == seeds("mean", [first, first], [second]) == ["1", "1"]
+
+
+def test_results_without_a_hash_of_the_settings_are_averaged_only_under_one_name(tmp_path):
+    names = ["small-seed1/last.pt", "small-seed2/last.pt", "large-seed3/last.pt"]
+    found = reported(tmp_path, [row(name, 100.0, settings_sha256=None) for name in names])
+    assert [each["seeds"] for each in found] == ["2", "1"]

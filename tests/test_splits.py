@@ -412,3 +412,24 @@ def test_no_file_that_an_earlier_corpus_of_a_chain_trained_on_is_held_out(tmp_pa
 def test_a_title_with_the_word_train_makes_no_hint_of_other_titles():
     titles = ["The Great Train Robbery.txt", "The Greatest Thing.txt", "The Devil.txt"]
     assert splits_named(titles) == ["train"] * 3
+
+
+@pytest.mark.parametrize("flags", ["--tokenizer none", "--vocab-size 400"])
+def test_what_the_dictionarys_corpus_held_out_is_never_trained_on(texts, tmp_path, capsys, flags):
+    alibi_lm("prepare", texts, flags, "--destdir", tmp_path / "first")
+    held_out = {line for line in (texts / "valid.txt").read_text().splitlines() if len(line) >= 40}
+    (tmp_path / "more.txt").write_text(chain_text(400, seed=9) + (texts / "valid.txt").read_text())
+    (tmp_path / "unseen.txt").write_text(chain_text(30, seed=10))
+    words = ["prepare", tmp_path / "more.txt", "--srcdict", tmp_path / "first/dict.txt", "--destdir", tmp_path / "out"]
+    assert "held out from that model" in refusal(capsys, *words, "--valid", tmp_path / "unseen.txt")
+    alibi_lm(*words)
+    assert held_out and held_out.isdisjoint(text_of(tmp_path / "out", "train").splitlines())
+
+
+def test_a_file_that_an_earlier_corpus_partly_trained_on_is_not_held_out_whole(tmp_path, capsys):
+    for number in range(3):
+        (tmp_path / f"{number}.txt").write_text(chain_text(400, number))
+    alibi_lm("prepare", tmp_path / "0.txt", "--tokenizer none --destdir", tmp_path / "a")
+    alibi_lm("prepare", tmp_path / "1.txt", "--srcdict", tmp_path / "a/dict.txt", "--destdir", tmp_path / "b")
+    last = [tmp_path / "2.txt", "--valid", tmp_path / "0.txt", "--srcdict", tmp_path / "b/dict.txt"]
+    assert "0.txt was training text" in refusal(capsys, "prepare", *last, "--destdir", tmp_path / "c")

@@ -78,6 +78,11 @@ class Repository:
         unknown = None if unknown == start else unknown
         return TheirTokenizer(saved.encode(), start, unknown, tokenizer.eos_token, bool(tokenizer.split_special_tokens))
 
+    def added_bos(self) -> int | None:
+        """If the tokenizer itself puts it before every text."""
+        tokenizer = self.load("AutoTokenizer")
+        return tokenizer.bos_token_id if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else None
+
     def _why_not(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
             remedy = "if you trust it, `eval` and `context` take --trust-remote-code"
@@ -191,6 +196,7 @@ class _Borrowed(Transformer):
         self.config, self.source, self.neural_cache = source.config, source, None
         self.model, self.embed_positions = source.repository.model(), source.config.new_position()
         self.register_buffer("their_ids", torch.from_numpy(WholeTextCodec(source.vocabulary).their_ids))
+        self._bos = source.repository.added_bos() if source.kind != "alibi_lm" else None
         self._keeps_some = "logits_to_keep" in inspect.signature(self.model.forward).parameters
 
     def to(self, *args: Any, **kwargs: Any) -> "_Borrowed":
@@ -205,6 +211,8 @@ class _Borrowed(Transformer):
 
     def predict(self, tokens: Tensor, state: Any = None, last: int | None = None, *_: Any, **__: Any) -> Prediction:
         last, inputs = last or tokens.size(1), self.their_ids[tokens]
+        if self._bos is not None:  # such a model has never seen an input without it
+            inputs[:, 0] = self._bos
         options = {"use_cache": False} | ({"logits_to_keep": last} if self._keeps_some else {})
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
         return _Logits(logits[:, -last:], log_softmax, self._choices, their_ids=self.their_ids)

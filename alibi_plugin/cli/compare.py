@@ -34,6 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--train-flags", default="", metavar="TEXT", help="more for fairseq-train, as --train-flags='--dropout 0'")
     add("--split", default=DEFAULT_SPLIT)
     add("--lengths", type=numbers, metavar="64,256", help="to score at (default: L to 32L)")
+    add("--first-tokens", type=positive, metavar="N", help="score only the split's first N tokens at --lengths")
     add("--sliding-lengths", type=numbers, metavar="64,256", help="to score at stride 1 (default: L to 4L)")
     add("--sliding-tokens", type=int, default=20_000, metavar="N", help="at stride 1; 0 for none")
     add("--context", action="store_true", help="also run `alibi-lm context` on each model, at --lengths")
@@ -87,7 +88,9 @@ def run(args: Namespace) -> None:
             _check_setting(each.label, each.words(budget, each.folder)[1:])
 
     unique, cost = list(dict.fromkeys(runs)), not args.no_cost
-    comparison = Comparison(budget, unique, lengths, sliding_lengths, args.sliding_tokens, args.split, cost, targets)
+    comparison = Comparison(
+        budget, unique, lengths, sliding_lengths, args.sliding_tokens, args.split, cost, targets, args.first_tokens
+    )
     outcomes = comparison.carry_out(args.jobs, cores())
     written = write_report(outcomes, args.out)
     print_report(outcomes)

@@ -62,7 +62,9 @@ def run(args: Namespace) -> None:
         try:
             with only_writer_of(outputs), saved_as_they_come(args.json if outputs else None, rows) as save:
                 for row, job in scored_rows(jobs, protocol, arguments.model_options(args), ranks):
-                    rows.append(row if args.token_log_probs or args.per_document else replace(row, losses=None))
+                    rows.append(
+                        row if args.token_log_probs or args.per_document else replace(row, losses=None, sample=None)
+                    )
                     scored.append((rows[-1], job))
                     save()
                 if not any(row.tokens for row in rows):

@@ -4,10 +4,13 @@ Two kinds of fingerprint are compared. Whole lines find rows that come in anothe
 space, find copies that have short lines, very long ones, or other line breaks.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
+
+logger = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**18
 LINE_BYTES = 40  # shorter lines, such as headings, recur in any text without being copies
@@ -29,6 +32,10 @@ class Overlap(NamedTuple):
     @property
     def is_large(self) -> bool:
         return self.lines > 0.05 or self.passages > 0.1
+
+    def report(self, held_out: str, train: str) -> None:
+        if max(self) >= 0.001:
+            logger.info("%.1f%% of %s also occurs in %s", 100 * max(self), held_out, train)
 
 
 class Copies:

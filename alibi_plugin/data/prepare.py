@@ -20,7 +20,7 @@ from alibi_plugin.data.options import DEFAULT_SUBWORDS, PrepareOptions
 from alibi_plugin.data.overlap import BLOCK_BYTES, Copies
 from alibi_plugin.data.sources import SPLITS, Sources, find_sources
 from alibi_plugin.data.spool import Span, Spool, tokenize_spans
-from alibi_plugin.data.srcdict import check_fits, check_unseen, earlier_train
+from alibi_plugin.data.srcdict import check_fits, check_unseen, earlier_held_out, earlier_train
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import UNK
 from alibi_plugin.output.files import sha256, write_json
@@ -116,6 +116,9 @@ def _read(sources: Sources, reader: Reader, scratch: Path, options: PrepareOptio
             texts[split] = gathered(spans, scratch / f"{split}.drawn", reader.marks_documents)
         spools["train"].path.unlink()
         drawn = {split: texts[split] for split in missing}
+        if options.srcdict:
+            earlier = earlier_held_out(options.srcdict, scratch)
+            drawn |= {f"earlier {split}": text for split, text in earlier.items()}
         texts["train"] = without_copies(texts["train"], drawn, reader.marks_documents)
     present = [split for split in SPLITS if split in texts]
     return {split: texts[split] for split in present}, {split: files[split] for split in present}
@@ -132,8 +135,7 @@ def _check_apart(train: Span, held_out: Texts) -> None:
                 f"the training text has copies of {max(overlap):.0%} of the {split} split; "
                 "remove them, or give only the training text, and prepare will hold out a share of that"
             )
-        if max(overlap) >= 0.001:
-            logger.info("%.1f%% of the %s split also occurs in the training text", 100 * max(overlap), split)
+        overlap.report(f"the {split} split", "the training text")
 
 
 def _report(files: Files, drawn: list[str], seed: int) -> None:

@@ -1,4 +1,4 @@
-"""What preparing text with an existing model's dictionary must not do: hold out its training text, or garble text."""
+"""What preparing text with an existing model's dictionary must not do: mix up that model's splits, or garble text."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -12,7 +12,7 @@ from alibi_plugin.data.overlap import Copies
 from alibi_plugin.data.spool import Span, tokenize_spans
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import EOS
-from alibi_plugin.text.codec import symbol_ids
+from alibi_plugin.text.codec import TextCodec, symbol_ids
 from alibi_plugin.text.tokenizers import Tokenizer
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
 
@@ -22,31 +22,61 @@ _SUBWORD = re.compile(r"<0x..>|[▁Ġ].*|##\w+|\w+@@")
 
 
 def check_unseen(srcdict: Path, tokenizer: Tokenizer, texts: dict[str, Span], drawn: list[str]) -> None:
-    """Compares held-out text with the train split beside the dictionary, however that split was chosen."""
+    """Compares the new splits with those beside the dictionary, however either were chosen."""
     folders = _train_folders(srcdict)
     if drawn and not folders:
         raise UserError(
             f"no train split lies beside {srcdict}, so text that its model was trained on might be held out; "
             f"pass the {DICTIONARY} in the folder of that model's corpus, or name unseen text with --valid"
         )
-    if not folders or texts.keys() == {"train"}:
+    if not folders:
         return
     vocabulary = Vocabulary.from_folder(srcdict.parent)
     spellings = _spellings(vocabulary, tokenizer)
-    held_out = {
-        split: _spelt(_ids(text, tokenizer, vocabulary), spellings) for split, text in texts.items() if split != "train"
-    }
-    copies = Copies(held_out, _spelt((read_ids(folder, "train", vocabulary) for folder in folders), spellings))
-    for split in held_out:
-        if (overlap := copies.overlap(split)).is_large:
-            raise UserError(
-                f"{max(overlap):.0%} of the {split} split is in the train split beside {srcdict}, so it is not "
-                "held out from that model; give only the new text, or name unseen text with --valid and --test"
-            )
+
+    def new(split: str) -> Iterator[bytes]:
+        return _spelt(_ids(texts[split], tokenizer, vocabulary), spellings)
+
+    def old(split: str, within: list[Path]) -> Iterator[bytes]:
+        return _spelt((read_ids(folder, split, vocabulary) for folder in within), spellings)
+
+    if held_out := {split: new(split) for split in texts if split != "train"}:
+        copies = Copies(held_out, old("train", folders))
+        for split in held_out:
+            if (overlap := copies.overlap(split)).is_large:
+                raise UserError(
+                    f"{max(overlap):.0%} of the {split} split is in the train split beside {srcdict}, so it is not "
+                    "held out from that model; give only the new text, or name unseen text with --valid and --test"
+                )
+            overlap.report(f"the {split} split", f"the train split beside {srcdict}")
+    if "train" in texts and (held_out := {split: old(split, [srcdict.parent]) for split in _held_out(srcdict)}):
+        copies = Copies(held_out, new("train"))
+        for split in held_out:
+            if (overlap := copies.overlap(split)).is_large:
+                raise UserError(
+                    f"the training text has {max(overlap):.0%} of the {split} split beside {srcdict}, which is held "
+                    "out from that model; give only the new text, or pass this text as --valid too, only to score it"
+                )
+
+
+def earlier_held_out(srcdict: Path, scratch: Path) -> dict[str, Span]:
+    """The valid and test splits beside the dictionary, as text."""
+    texts = {}
+    for split in _held_out(srcdict):
+        codec = TextCodec(Vocabulary.from_folder(srcdict.parent))
+        path = scratch / f"{split}.earlier"
+        size = path.write_bytes(codec.decode(read_ids(srcdict.parent, split, codec.vocabulary).tolist()).encode())
+        texts[split] = Span(path, 0, size)
+    return texts
+
+
+def _held_out(srcdict: Path) -> list[str]:
+    present = [split for split in ("valid", "test") if srcdict.with_name(f"{split}.idx").is_file()]
+    return present if srcdict.name == DICTIONARY else []
 
 
 def earlier_train(srcdict: Path, sources: list[dict[str, Any]]) -> list[str]:
-    """The SHA-256 of files that the corpora behind the dictionary wholly trained on. None may now be held out."""
+    """The SHA-256 of files that the corpora behind the dictionary trained on. None may now be held out."""
     manifest = read_manifest(_corpus_of(srcdict))
     theirs, further_back = manifest.get("sources", []), set(manifest.get("earlier_train", []))
     held_out = {each["sha256"] for each in theirs if each["split"] != "train"}
@@ -56,7 +86,7 @@ def earlier_train(srcdict: Path, sources: list[dict[str, Any]]) -> list[str]:
                 f"{each['path']} was training text of a corpus before that of {srcdict}, so it can't be in the "
                 f"{each['split']} split; give only the new text, or name unseen text with --valid and --test"
             )
-    return sorted((further_back | {each["sha256"] for each in theirs}) - held_out)
+    return sorted(further_back | {each["sha256"] for each in theirs if each["split"] == "train"})
 
 
 def _corpus_of(srcdict: Path) -> Path:

@@ -55,7 +55,7 @@ def _version(name: str) -> str | None:
 def _system() -> str:
     if os.name != "posix":
         raise UserError("Windows is not supported; use WSL")
-    return f"Python {platform.python_version()} at {sys.executable}, {platform.system()} {platform.machine()}"
+    return f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
 
 
 def _versions() -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -16,7 +16,6 @@ from alibi_plugin.evaluation.statistics import (
     Interval,
     bits_per_byte,
     exp_mean_interval,
-    grouped_interval,
     loss_by_position,
 )
 from alibi_plugin.evaluation.sweep import Sweep, check_finite
@@ -46,7 +45,6 @@ class ContextResult(Result):
     repeat_nll: float | None = None
     repeat_gain: float | None = None  # over the same span where it is new
     repeat_gain_interval: Interval | None = None
-    groups: np.ndarray | None = field(default=None, repr=False, compare=False)  # of `losses`
 
     @property
     def beyond_text(self) -> bool:
@@ -90,32 +88,31 @@ def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: 
     if passages.strangers_from:
         control = losses if first is None else score(passages.controls(row.length), passages.block)
         row = _with_control(row, passages, (losses if first is None else first) - control)
-    first, stretches = losses if first is None else first, np.broadcast_to(passages.stretches[:, None], losses.shape)
-    groups, far = np.broadcast_to(passages.groups[:, None], losses.shape), passages.far_bigrams
-    gains = first - losses
+    sample, far = passages.sample, passages.far_bigrams
+    gains = (losses if first is None else first) - losses
     return replace(
         row,
         stride=passages.block,
         tokens=losses.size,
         nll=float(losses.mean()),
         perplexity=math.exp(losses.mean()),
-        interval=exp_mean_interval(losses, stretches),
+        interval=exp_mean_interval(losses, sample),
         gain=float(gains.mean()),
-        gain_interval=grouped_interval(gains, groups),
+        gain_interval=sample.interval(gains),
         first_length=passages.shortest,
         targets_sha256=hashlib.sha256(passages.rows[:, -passages.block :].tobytes()).hexdigest(),
         far_bigram_tokens=int(far.sum()),
         far_bigram_nll=float(losses[far].mean()) if far.any() else None,
         far_bigram_gain=float(gains[far].mean()) if far.any() else None,
-        far_bigram_gain_interval=grouped_interval(gains[far], groups[far]),
+        far_bigram_gain_interval=sample[far.nonzero()[0]].interval(gains[far]),
         note="; ".join(filter(None, [row.note, passages.note])),
         losses=losses,
-        groups=stretches,
+        sample=sample,
     )
 
 
 def _with_control(row: ContextResult, passages: Passages, gains: np.ndarray) -> ContextResult:
-    interval = grouped_interval(gains, np.broadcast_to(passages.groups[:, None], gains.shape))
+    interval = passages.sample.interval(gains)
     return replace(
         row, control_gain=float(gains.mean()), control_gain_interval=interval, control_data=passages.strangers_from
     )
@@ -123,28 +120,21 @@ def _with_control(row: ContextResult, passages: Passages, gains: np.ndarray) -> 
 
 def _repeated_span(row: ContextResult, passages: Passages, score: Scorer) -> ContextResult:
     """Only the span's second half is scored, since its first shows which span it is."""
-    repeated, new, groups = passages.repeats(row.length)
+    repeated, new, sample = passages.repeats(row.length)
     again, unseen = (score(rows, -(-passages.span // 2)).mean(1) for rows in (repeated, new))
     return replace(
         row,
         repeat_gap=row.length + 1 - 2 * passages.span,
         repeat_nll=float(again.mean()),
         repeat_gain=float((unseen - again).mean()),
-        repeat_gain_interval=grouped_interval(unseen - again, groups),
+        repeat_gain_interval=sample.interval(unseen - again),
     )
 
 
 def _by_position(row: ContextResult, passages: Passages, score: Scorer) -> ContextResult:
-    windows, groups = passages.some(_WINDOWS_BY_POSITION, row.length)
+    windows, sample = passages.some(_WINDOWS_BY_POSITION, row.length)
     context = np.tile(np.arange(1, row.length + 1), len(windows))
     losses = score(windows, row.length).ravel()
-    return replace(row, loss_by_position=loss_by_position(losses, context, groups.repeat(row.length)))
-
-
-def paired_on_targets(row: ContextResult, first: ContextResult) -> ContextResult:
-    """Adds the ratio of the perplexity to the first model's. Both must have scored the same passages."""
-    if row.losses is None or first.losses is None or row.groups is None:
-        return row
-    difference = row.losses - first.losses
-    interval = exp_mean_interval(difference, row.groups)
-    return replace(row, ratio_to_first=math.exp(difference.mean()), ratio_interval=interval)
+    return replace(
+        row, loss_by_position=loss_by_position(losses, context, sample[np.arange(len(windows)).repeat(row.length)])
+    )

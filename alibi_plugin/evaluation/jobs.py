@@ -1,7 +1,7 @@
 """Several checkpoints on one text, each compared with the first."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from alibi_plugin.checkpoints.pretrained import Pretrained, Repository, is_pretr
 from alibi_plugin.checkpoints.reading import may_hide_its_position, read_checkpoint
 from alibi_plugin.data.corpus import Source
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.context import ContextResult, context_rows, paired_on_targets
+from alibi_plugin.evaluation.context import ContextResult, context_rows
 from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text, paired
-from alibi_plugin.options import ModelOptions
+from alibi_plugin.options import UNK, ModelOptions
 from alibi_plugin.output.names import short_names
 from alibi_plugin.text.codec import TokenStream
 
@@ -96,6 +96,11 @@ def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_ot
     tokens = replace(source, isolates_documents=protocol.isolate_documents).tokens(checkpoint.vocabulary)
     if protocol.isolate_documents and not tokens.documents:
         raise UserError(f"{tokens.name} does not mark its documents; prepare it with --mark-documents, or use --text")
+    if source.text and (unknown := np.mean(tokens.ids == UNK)) > 0.5 and not tokens.is_spelt:
+        raise UserError(
+            f"{unknown:.0%} of {tokens.name} is unknown to {checkpoint.name}, and <unk> is easy to predict; "
+            "tokenize the text as the training text was, or score a model of `prepare`'s default tokenizer"
+        )
     longest = max(protocol.lengths_for(checkpoint.config.tokens_per_sample))
     other = source.other_tokens(checkpoint.vocabulary, tokens, longest) if needs_other else None
     unseen = (
@@ -116,7 +121,7 @@ def scored_rows(
     for job in jobs:
         for row in job.sweep(protocol, options, ranks):
             noted = replace(row, note="; ".join(filter(None, [row.note, job.note])))
-            yield _beside_first(noted, job, jobs[0], first_rows, paired), job
+            yield _beside_first(noted, job, jobs[0], first_rows), job
 
 
 def context_results(
@@ -128,12 +133,12 @@ def context_results(
     first_rows: dict[int, ContextResult] = {}
     for job, own in zip(jobs, passages, strict=True):
         for row in context_rows(job.sweep(replace(protocol, lengths=lengths), options, ranks), own):
-            yield _beside_first(row, job, jobs[0], first_rows, paired_on_targets)
+            yield _beside_first(row, job, jobs[0], first_rows)
 
 
-def _beside_first(row: Row, job: Job, first: Job, first_rows: dict[int, Row], pair: Callable[[Row, Row], Row]) -> Row:
+def _beside_first(row: Row, job: Job, first: Job, first_rows: dict[int, Row]) -> Row:
     if job is first:
         first_rows[row.length] = row
     elif row.length in first_rows and job.has_same_tokens(first):
-        return pair(row, first_rows[row.length])
+        return paired(row, first_rows[row.length])
     return row

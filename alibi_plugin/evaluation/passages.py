@@ -6,14 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.statistics import quarter_of
+from alibi_plugin.evaluation.statistics import Sample
 from alibi_plugin.options import EOS
 from alibi_plugin.output.files import printable
 from alibi_plugin.text.codec import TextCodec, TokenStream
 
 _BLOCKS_IN_SHORTEST = 4  # so that every target has over three quarters of its window before it
-_GROUPS = 30
-_ENOUGH_DOCUMENTS = 10
 _SPAN = 32
 _SPANS = 64
 _LEAD = 8
@@ -26,8 +24,7 @@ class Passages:
     rows: np.ndarray  # (N, longest + 1)
     strangers: np.ndarray  # the same, from another text
     strangers_from: str  # empty if they are from elsewhere in the same text, and so unfit for a control
-    groups: np.ndarray  # (N,): passages of one group, such as a document, are not independent
-    stretches: np.ndarray  # (N,): the same for losses themselves, which are alike over far more text than gains are
+    sample: Sample  # where each row ends
     has_documents: bool
     shortest: int
     note: str
@@ -43,20 +40,17 @@ class Passages:
         stops = _stops(ends, longest, block)
         if not len(stops):
             notes += [f"no document has {longest:,} tokens, so contexts run across documents"] if ends else []
-            ends, stops = [], _stops([len(text.ids)], longest, block)
+            stops = _stops([len(text.ids)], longest, block)
         stops = _spread(stops, -(-targets // block))
-        documents = np.searchsorted(ends, stops)
-        enough = len(set(documents)) >= _ENOUGH_DOCUMENTS
-        groups = documents if enough else np.arange(len(stops)) * _GROUPS // len(stops)
         if other is None or len(other_ids := _as_one_document(other)) < longest:
             notes.append("there is no control, since that needs another text; give --other-text")
             strangers, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
         else:
             origin = other.name
             strangers = _rows(other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest)
-        stretches = quarter_of(stops - 1, len(text.ids))
+        sample = Sample(stops - 1, len(text.ids), [end for _, end in text.documents])
         rows, note = _rows(text.ids, stops, longest), "; ".join(notes)
-        return cls(rows, strangers, printable(origin), groups, stretches, text.marks_documents, shortest, note)
+        return cls(rows, strangers, printable(origin), sample, text.marks_documents, shortest, note)
 
     @property
     def block(self) -> int:
@@ -100,20 +94,20 @@ class Passages:
     def span(self) -> int:
         return min(_SPAN, self.block)
 
-    def repeats(self, length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Another text between two copies of a span of ours, the same without the first copy, and their groups."""
+    def repeats(self, length: int) -> tuple[np.ndarray, np.ndarray, Sample]:
+        """Another text between two copies of a span of ours, the same without the first copy, and their places."""
         spans = self.rows[:, -self.span :]
         ends_document = ((spans[:, 1:] == EOS) & (spans[:, :-1] == EOS)).any(1) & self.has_documents
         chosen = _spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
         span, filler = spans[chosen], self.strangers[chosen, -length - 1 : -self.span]
         between = self._joinable(filler[:, self.span :], span, span)
         in_its_place = self._joinable(filler[:, : self.span], None, np.hstack([between, span]))
-        return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.groups[chosen]
+        return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.sample[chosen]
 
-    def some(self, count: int, length: int) -> tuple[np.ndarray, np.ndarray]:
-        """Up to that many windows, and their stretches."""
+    def some(self, count: int, length: int) -> tuple[np.ndarray, Sample]:
+        """Up to that many windows, and their places."""
         chosen = _spread(np.arange(len(self.rows)), count)
-        return self.windows(length)[chosen], self.stretches[chosen]
+        return self.windows(length)[chosen], self.sample[chosen]
 
 
 def _block(shortest: int) -> int:

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, get_args, get_origin
 import numpy as np
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.evaluation.statistics import Sample
 from alibi_plugin.output.files import write_findings
 
 FORMAT_VERSION = 1
@@ -44,6 +45,7 @@ class Result:
     loss_by_position: list[dict[str, Any]] = field(default_factory=list, repr=False)
     note: str = ""
     losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's; not in the JSON
+    sample: Sample | None = field(default=None, repr=False, compare=False)  # where `losses` are in the text
     seed: int | None = None  # of the training run
     checkpoint_sha256: str | None = None
     data_sha256: str | None = None  # of the scored ids, stored as in a .bin file

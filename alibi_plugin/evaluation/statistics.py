@@ -1,16 +1,16 @@
 """What per-token losses say beyond their mean: intervals, and loss by position."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 _LARGEST_EXPONENT = 709  # of a float
-# Losses are alike within an article or a chapter, and those alike in turn. Stretches must be this long to count as
-# independent: with an eighth of it, "95%" intervals hold a whole corpus's loss only about 85 times in 100.
-_STRETCH = 2**15
-_FEWEST_STRETCHES, _MOST_STRETCHES = 3, 12
-FEWEST_FOR_AN_INTERVAL = _FEWEST_STRETCHES * _STRETCH
+# Losses are alike within an article or a chapter, and a shorter text has too few of those to tell how others differ.
+FEWEST_FOR_AN_INTERVAL = 3 * 2**15
+_PARTS = (3, 6, 12, 24, 48)
 # Student's t at 97.5%, for 1 to 10 degrees of freedom. Beyond them, 1.96 + 2.6/df is within 1%.
 _T_QUANTILES = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228)
 
@@ -26,24 +26,37 @@ def bits_per_byte(nats: float, size: int | None) -> float | None:
     return nats / size / math.log(2) if size else None
 
 
-def quarter_of(places: np.ndarray, tokens: int) -> np.ndarray:
-    """In which quarter of a stretch each place of a text lies. All are in one, if it is too short for an interval."""
-    count = 4 * min(_MOST_STRETCHES, tokens // _STRETCH) if tokens >= FEWEST_FOR_AN_INTERVAL else 1
-    return places * count // tokens
+@dataclass(frozen=True)
+class Sample:
+    """Where in a text some values come from. Values from nearby places, or from one document, are not independent."""
+
+    places: np.ndarray  # one for each value, or for each row of values
+    tokens: int  # of the whole text
+    document_ends: Sequence[int] = ()  # where they are known
+
+    @classmethod
+    def of_every_token(cls, tokens: int, document_ends: Sequence[int] = ()) -> "Sample":
+        return cls(np.arange(tokens), tokens, document_ends)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Sample":
+        return replace(self, places=self.places[chosen])
+
+    def interval(self, values: np.ndarray) -> Interval | None:
+        """A 95% interval for the mean, or None for too short a text.
+
+        No size of part is known to be independent, so it is the widest over several sizes, and over the documents.
+        """
+        if self.tokens < FEWEST_FOR_AN_INTERVAL or not values.size:
+            return None
+        places = self.places.repeat(values.size // len(self.places))
+        by_part = (grouped_interval(values, places * count // self.tokens) for count in _PARTS)
+        by_document = grouped_interval(values, np.searchsorted(self.document_ends, places, "right"))
+        return max(filter(None, [*by_part, by_document]), key=lambda bounds: bounds[1], default=None)
 
 
-def text_interval(values: np.ndarray, quarters: np.ndarray) -> Interval | None:
-    """The widest 95% interval over quarters, halves and whole stretches, since a few stretches may agree by chance."""
-    found = filter(None, (grouped_interval(values, quarters // joined) for joined in (1, 2, 4)))
-    return max(found, key=lambda bounds: bounds[1], default=None)
-
-
-def exp_mean_interval(values: np.ndarray, quarters: np.ndarray | None = None) -> Interval | None:
-    """A 95% interval for exp(mean), or None for too short a text. By default the values are those of a whole text.
-
-    Of losses that is the perplexity. Of two models' differences in loss, it is their paired ratio.
-    """
-    bounds = text_interval(values, quarter_of(np.arange(len(values)), len(values)) if quarters is None else quarters)
+def exp_mean_interval(values: np.ndarray, sample: Sample | None = None) -> Interval | None:
+    """The interval of exp(mean): of a perplexity or, for two models' differences in loss, of their paired ratio."""
+    bounds = (sample or Sample.of_every_token(len(values))).interval(values)
     return None if bounds is None or bounds[1] > _LARGEST_EXPONENT else (math.exp(bounds[0]), math.exp(bounds[1]))
 
 
@@ -65,18 +78,16 @@ def grouped_interval(values: np.ndarray, groups: np.ndarray) -> Interval | None:
     return mean - margin, mean + margin
 
 
-def loss_by_position(losses: np.ndarray, context: np.ndarray, groups: np.ndarray | None = None) -> list[dict[str, Any]]:
-    """Mean loss of the tokens with 1, 2, 3–4, 5–8… tokens of context. By default, groups are stretches of the text."""
+def loss_by_position(losses: np.ndarray, context: np.ndarray, sample: Sample) -> list[dict[str, Any]]:
+    """Mean loss of the tokens with 1, 2, 3–4, 5–8… tokens of context."""
     bins, most = np.frexp(context - 1)[1], int(context.max())  # the bit length
-    if groups is None:
-        groups = quarter_of(np.arange(len(losses)), len(losses))
     return [
         {
             "first": 2**index // 2 + 1,
             "last": min(most, 2**index),
             "tokens": int(chosen.sum()),
             "nll": float(losses[chosen].mean(dtype=np.float64)),
-            "interval": list(text_interval(losses[chosen], groups[chosen]) or ()) or None,
+            "interval": list(sample[chosen].interval(losses[chosen]) or ()) or None,
         }
         for index in range(int(bins.max()) + 1)
         if (chosen := bins == index).any()

@@ -17,9 +17,9 @@ from alibi_plugin.errors import UserError, flag, out_of_memory_advice
 from alibi_plugin.evaluation.adapting import adapted, chosen_cache, rope_scaling
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.ranks import Ranks
-from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, window_losses
-from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval, loss_by_position, perplexity
+from alibi_plugin.evaluation.statistics import Sample, bits_per_byte, exp_mean_interval, loss_by_position, perplexity
 from alibi_plugin.evaluation.windows import context_sizes
 from alibi_plugin.network import Transformer
 from alibi_plugin.network.packing import check_marked
@@ -148,6 +148,7 @@ class Sweep:
             seconds = time.perf_counter() - started
         check_finite(row, losses)
         total, size = float(losses.sum(dtype=np.float64)), self.stream.spelt_size
+        sample = Sample.of_every_token(tokens, [end for _, end in self.stream.documents])
         contexts = [context_sizes(len(ids), row.length, row.stride or 1) for ids in self._texts()]
         return replace(
             row,
@@ -155,13 +156,14 @@ class Sweep:
             nll=total / tokens,
             perplexity=perplexity(total, tokens),
             tokens_per_second=tokens / seconds,
-            interval=exp_mean_interval(losses),
+            interval=exp_mean_interval(losses, sample),
             word_perplexity=perplexity(total, size and self.stream.words),
             bits_per_byte=bits_per_byte(total, size),
             unknown_rate=0.0 if self.stream.is_spelt else float(np.mean(self.stream.ids == UNK)),
-            loss_by_position=loss_by_position(losses, np.concatenate(contexts)),
+            loss_by_position=loss_by_position(losses, np.concatenate(contexts), sample),
             note="; ".join(filter(None, [row.note, *self._caveats(row)])),
             losses=losses,
+            sample=sample,
         )
 
     def _caveats(self, row: Result) -> Iterator[str]:
@@ -210,9 +212,11 @@ def check_finite(row: Result, losses: np.ndarray) -> None:
         raise UserError(f"{row.checkpoint} gives no finite perplexity at length {row.length}; {remedy}")
 
 
-def paired(row: Result, first: Result) -> Result:
+def paired(row: Row, first: Row) -> Row:
     """Adds the ratio of the perplexity to the first model's. Both must have scored the same tokens."""
     if row.losses is None or first.losses is None:
         return row
     difference = row.losses.astype(np.float64) - first.losses
-    return replace(row, ratio_to_first=math.exp(difference.mean()), ratio_interval=exp_mean_interval(difference))
+    return replace(
+        row, ratio_to_first=math.exp(difference.mean()), ratio_interval=exp_mean_interval(difference, row.sample)
+    )

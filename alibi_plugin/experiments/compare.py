@@ -111,6 +111,7 @@ class Comparison:
     split: str
     measure_cost: bool = True
     context_targets: int = 0  # for `alibi-lm context`
+    first_tokens: int | None = None
 
     def carry_out(self, jobs: int, cores: int) -> list[Outcome]:
         threads, out = max(1, cores // jobs) if jobs > 1 else None, self.runs[0].out
@@ -157,7 +158,8 @@ class Comparison:
         return run.seed == self.runs[0].seed
 
     def _scorings(self, run: Run) -> dict[str, Scoring]:
-        scorings = {"windows": self._scoring(run, self.lengths)}
+        limit = ["--first-tokens", str(self.first_tokens)] if self.first_tokens else []
+        scorings = {"windows": self._scoring(run, self.lengths, *limit)}
         if self.sliding_tokens and self._is_first_seed(run) and (run.label or run.length == self.runs[0].length):
             head = ["--first-tokens", str(self.sliding_tokens)]
             scorings["head_windows"] = self._scoring(run, self.sliding_lengths, *head)

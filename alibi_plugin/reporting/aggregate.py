@@ -117,7 +117,7 @@ def _seeds_together(rows: Rows) -> list[Rows]:
         groups = [alike for group in groups for alike in _split_by_record(group, recorded)]
     groups = [alike for group in groups for alike in ([group] if _ended(group) else _split_by_record(group, "updates"))]
     groups = [
-        named for group in groups for named in ([group] if _has_distinct_seeds(group) else _split(group, _without_seed))
+        named for group in groups for named in ([group] if _is_one_model(group) else _split(group, _without_seed))
     ]
     return [
         model for group in groups for model in ([group] if _has_distinct_seeds(group) else _split(group, _checkpoint))
@@ -134,6 +134,11 @@ def _ended(rows: Rows) -> bool:
     """Runs that stop early, and best checkpoints, rightly differ in their updates."""
     known = {_checkpoint(row): row.finished for row in rows if row.finished is not None}
     return all(known.get(_checkpoint(row), "checkpoint_best" in row.checkpoint) for row in rows)
+
+
+def _is_one_model(rows: Rows) -> bool:
+    """Without a hash of the settings, only the checkpoints' names can tell."""
+    return any(row.settings_sha256 for row in rows) and _has_distinct_seeds(rows)
 
 
 def _has_distinct_seeds(rows: Rows) -> bool:

@@ -13,9 +13,13 @@ logger = logging.getLogger(__name__)
 
 def print_results(results: list[Result]) -> None:
     print_table([_cells(result) for result in results], text_columns=2)
+    _explain_missing_intervals(results)
+    warn_of_notes(results)
+
+
+def _explain_missing_intervals(results: Sequence[Result]) -> None:
     if any(row.tokens and row.interval is None for row in results):
         print(f"There are no intervals, since those need a text of {FEWEST_FOR_AN_INTERVAL:,} tokens.")
-    warn_of_notes(results)
 
 
 def warn_of_notes(results: Sequence[Result]) -> None:
@@ -61,6 +65,7 @@ def print_context(rows: list[ContextResult]) -> None:
     print_table([_name(row) | _copying(row) for row in rows if row.tokens], text_columns=2)
     print("\nLoss in nats by position, in the longest window. Each column has other targets.")
     print_table([_name(row) | _by_position(row) for row in rows if row.loss_by_position], text_columns=2)
+    _explain_missing_intervals(rows)
     warn_of_notes(rows)
 
 
