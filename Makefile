@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
-RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/attention/backends/native/,*.h *.cpp))
+RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_plugin/kernels/native/,*.h *.cpp))
 
 # Each of the many processes that the tests start would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE

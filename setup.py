@@ -7,7 +7,7 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_py import build_py
 
-KERNELS = Path("alibi_plugin/attention/backends/native")
+KERNELS = Path("alibi_plugin/kernels/native")
 FLAGS = "-std=c++17 -O3 -g0 -fno-wrapv -ffp-contract=fast -fno-math-errno -fvisibility=hidden -pthread"
 INSTRUCTIONS = {"portable": ""}
 if platform.machine() in ("x86_64", "AMD64"):

@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any
 import wrapt
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.moved import keep_old_paths
 
 if TYPE_CHECKING:
     from os import PathLike
@@ -55,5 +54,4 @@ def _is_user_dir() -> bool:
     return any(Path(folder).resolve().name == __name__ for folder in folders)
 
 
-keep_old_paths()
 wrapt.register_post_import_hook(_register, "fairseq")

@@ -5,21 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-MAX_LENGTH = 2**24  # far above real use, and float32 holds every distance up to here exactly
-
 
 class UserError(ValueError):
     """Its message is one line with cause and remedy, which the commands print without a traceback."""
-
-
-def check_length(length: int, name: str) -> None:
-    if not 1 <= length <= MAX_LENGTH:
-        raise UserError(f"{name} must be between 1 and {MAX_LENGTH:,}, not {length:,}")
-
-
-def flag(name: str) -> str:
-    """How a setting is spelt in a command."""
-    return "--" + name.replace("_", "-")
 
 
 def first_line(error: BaseException) -> str:

@@ -1,10 +1,11 @@
-"""Settings and ids that all layers share. `--help` reads them, so this imports no torch."""
+"""How an option is declared and read, and the constants that all layers share. `--help` needs no torch for these."""
 
 import math
-from dataclasses import dataclass
+from argparse import ArgumentTypeError
+from dataclasses import MISSING, dataclass, field
 from typing import Any
 
-from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.errors import UserError
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")  # every fairseq dictionary starts with these, unlisted
 BOS, PAD, EOS, UNK = range(4)
@@ -19,15 +20,61 @@ METRICS = "metrics.jsonl"  # in a run's save folder
 DEFAULT_SPLIT = "valid"
 DEFAULT_COLUMN = "text"
 MAX_BEAM = 1000
+MAX_LENGTH = 2**24  # far above real use, and float32 holds every distance up to here exactly
+
+
+def check_length(length: int, name: str) -> None:
+    if not 1 <= length <= MAX_LENGTH:
+        raise UserError(f"{name} must be between 1 and {MAX_LENGTH:,}, not {length:,}")
+
+
+def flag(name: str) -> str:
+    """How a setting is spelt in a command."""
+    return "--" + name.replace("_", "-")
+
+
+def positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def numbers(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 64,256,1024")
+    if any(len(part) > 1 and part.startswith("0") for part in parts):
+        raise ArgumentTypeError(f"{text!r} seems to have a comma inside a number; write 1,024 as 1024")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+def pair(text: str) -> tuple[float, float]:
+    try:
+        first, second = map(float, text.split(","))
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not two numbers such as 15,0.2") from None
+    return first, second
+
+
+def names(text: str) -> list[str]:
+    return list(dict.fromkeys(part.strip() for part in text.split(",")))
+
+
+def option(default: Any = MISSING, help: str | None = None, *spellings: str, **for_argparse: Any) -> Any:
+    """A dataclass field that is also a flag of `alibi-lm`, which `cli.arguments.add_options` adds to a command.
+
+    The flag has the field's name and type, unless `spellings` or a `type` are given.
+    """
+    return field(default=default, metadata={"spellings": spellings, "help": help, **for_argparse})
 
 
 @dataclass(frozen=True)
 class ModelOptions:
     """How to run a trained model."""
 
-    dtype: str = DEFAULT_DTYPE
-    attention_backend: str = DEFAULT_BACKEND
-    attention_window: int | None = None  # instead of the trained one
+    dtype: str = option(DEFAULT_DTYPE, choices=DTYPES)
+    attention_backend: str = option(DEFAULT_BACKEND, "as in training", metavar="NAME")
+    attention_window: int | None = option(None, "instead of the trained one", type=positive, metavar="W")
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -43,14 +90,14 @@ class ModelOptions:
 class Decoding:
     """Greedy by default. `sample`, or any of the three settings after it, samples instead."""
 
-    max_new_tokens: int = 100
-    beam: int = 1
-    sample: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    seed: int = 1
-    stop_at_newline: bool = False
+    max_new_tokens: int = option(100)
+    beam: int = option(1, "beam size; 1 is greedy")
+    sample: bool = option(False, "sample; the next three options imply it")
+    temperature: float | None = option(None, metavar="T")
+    top_k: int | None = option(None, "draw from the K likeliest tokens", metavar="K")
+    top_p: float | None = option(None, "draw from the likeliest tokens that together reach P", metavar="P")
+    seed: int = option(1, "for sampling")
+    stop_at_newline: bool = option(False, "stop at the first line end")
 
     def __post_init__(self) -> None:
         check_length(self.max_new_tokens, "--max-new-tokens")

@@ -20,7 +20,7 @@ import alibi_plugin
 from alibi_plugin.attention import Call, DecayBias, alibi_attention, alibi_slopes, attend, linear_bias
 from alibi_plugin.attention.backends.fused import fused_attention
 from alibi_plugin.data.corpus import read_split
-from alibi_plugin.output.tables import print_table
+from alibi_plugin.reporting.tables import print_table
 
 HEADS, HEAD_SIZE, MEAN_STEP = 8, 64, -0.1
 CHECKED_ROWS = 64
@@ -93,7 +93,7 @@ def trained_work(data: Path, checkpoint: Path, device: str, dtype: torch.dtype) 
     network, ids = alibi_plugin.load(checkpoint, device=device).network, read_split(data, "valid").ids
     for time in (512, 4096, 16_384):
         calls: list[Call] = []
-        network.features(torch.tensor(ids[None, :time].astype(int), device=device), observer=calls.append)
+        network.predict(torch.tensor(ids[None, :time].astype(int), device=device), observer=calls.append)
         if any(call.kind != "slope" or call.q.size(2) < time for call in calls):
             raise SystemExit(f"--trained needs an ALiBi model, and {time:,} tokens in the valid split")
         for layer, call in enumerate(calls, 1):

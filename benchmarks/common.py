@@ -53,11 +53,11 @@ def machine(device: str = "cpu") -> str:
 
 def benchmark_flags() -> Namespace:
     """4 layers × 256, with 8 heads and tied words."""
-    from alibi_plugin.models import AlibiConfig
+    from alibi_plugin.models.flags import AlibiFlags
 
     sizes = {"decoder_layers": 4, "decoder_ffn_embed_dim": 1024, "decoder_attention_heads": 8}
     widths = {f"decoder_{part}_dim": 256 for part in ("embed", "input", "output")}
-    config = AlibiConfig(**sizes, **widths, share_decoder_input_output_embed=True, decoder_normalize_before=True)
+    config = AlibiFlags(**sizes, **widths, share_decoder_input_output_embed=True, decoder_normalize_before=True)
     task = {"tokens_per_sample": 512, "add_bos_token": False, "max_target_positions": None, "tpu": False}
     return Namespace(**vars(config) | task)
 
@@ -65,7 +65,7 @@ def benchmark_flags() -> Namespace:
 def benchmark_model() -> torch.nn.Module:
     from fairseq.data import Dictionary
 
-    from alibi_plugin.models import AlibiLanguageModel
+    from alibi_plugin.models.model import AlibiLanguageModel
 
     dictionary = Dictionary()
     for word in range(WORDS - len(dictionary)):

@@ -6,8 +6,8 @@ import torch
 from common import WORDS, benchmark_flags, benchmark_model, machine, race
 from fairseq.models.transformer_lm import TransformerLanguageModel
 
-from alibi_plugin.models import AlibiLanguageModel
-from alibi_plugin.output.tables import print_table
+from alibi_plugin.models.model import AlibiLanguageModel
+from alibi_plugin.reporting.tables import print_table
 
 STEPS, CONTEXTS = 60, (512, 4096, 16_384, 65_536)
 
@@ -43,7 +43,7 @@ def measure(ours: AlibiLanguageModel, stock: TransformerLanguageModel, context: 
 
     times = race({"ours": lambda: step(ours), "stock": lambda: step(stock)}, STEPS)
     if context <= 4096 and not torch.allclose(
-        logits[ours], ours.output_layer(ours.decoder.features(tokens, last=1)), atol=1e-3
+        logits[ours], ours.output_layer(ours.decoder.predict(tokens, last=1).features), atol=1e-3
     ):
         raise SystemExit(f"wrong result: cached logits differ from a full pass at {context} tokens")
     cells = {f"{name}, ms": f"{seconds * 1e3:.2f}" for name, seconds in times.items()}

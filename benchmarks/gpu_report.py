@@ -34,7 +34,17 @@ def gpu_bytes() -> int:
 
 def steps(device: str, junit: Path, memory: int) -> list[Step]:
     workers = str(max(1, min(8, cores() // 2, memory // _BYTES_A_WORKER)))
-    tests = ["-m", "pytest", "tests/test_gpu.py", "-q", "-n", workers, "--dist", "worksteal", f"--junitxml={junit}"]
+    tests = [
+        "-m",
+        "pytest",
+        "tests/end_to_end/test_gpu.py",
+        "-q",
+        "-n",
+        workers,
+        "--dist",
+        "worksteal",
+        f"--junitxml={junit}",
+    ]
     attention = ["benchmarks/attention.py", "--device", device, "--dtype"]
     return [
         Step("doctor", ["-m", "alibi_plugin", "doctor"], 2.5),

@@ -194,7 +194,7 @@ def report(bench: Bench) -> None:
     # Imported last: a child's peak memory, as the system reports it, starts at its parent's.
     from common import machine
 
-    from alibi_plugin.output.tables import number, print_table
+    from alibi_plugin.reporting.tables import number, print_table
 
     peak = max(bench.peaks)
     print(f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n")

@@ -17,7 +17,7 @@ import torch
 from common import WORDS, benchmark_model, machine, seconds
 
 from alibi_plugin.attention import alibi_attention
-from alibi_plugin.evaluation.ranks import Ranks
+from alibi_plugin.devices import Ranks
 from alibi_plugin.evaluation.scoring import batch_tokens_for, window_losses
 
 Work = Callable[[], torch.Tensor]  # it returns a number that both sides must agree on
@@ -39,7 +39,7 @@ def training_step() -> Work:
 
     def work() -> torch.Tensor:
         model.zero_grad()
-        loss = model(tokens[:, :-1], fused_target=tokens[:, 1:])
+        loss = model(tokens[:, :-1], target=tokens[:, 1:])
         loss.backward()
         return loss
 
@@ -93,7 +93,7 @@ def answers(python: str) -> Iterator[list[float]]:
 
 
 def compare(other_python: str) -> None:
-    from alibi_plugin.output.tables import print_table  # the other side may not have it
+    from alibi_plugin.reporting.tables import print_table
 
     sides, table = (answers(other_python), answers(sys.executable)), []
     for name, (_, rounds, tolerance) in WORK.items():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 # Tests run side by side, and models this small gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
-os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
+os.environ["PYTHONPATH"] = str(Path(__file__).with_name("support") / "startup")
 
 import torch
 
@@ -82,7 +82,7 @@ def larger_blocks(quick_interpreter):
     """Triton's interpreter takes as long for any block. Short inputs keep the real sizes, and all keep their shapes."""
     with pytest.MonkeyPatch.context() as patch:
         if helpers.INTERPRETS:
-            from alibi_plugin.attention.backends.triton import launch
+            from alibi_plugin.kernels.triton import launch
 
             def blocks(inputs, real=launch._blocks):
                 sizes = real(inputs)

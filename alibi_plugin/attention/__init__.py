@@ -5,28 +5,21 @@ Shapes, here and in the whole package:
 The T queries are the last T of the S keys' positions.
 """
 
-from alibi_plugin.attention.backends import BACKENDS, Backend, register_backend
-from alibi_plugin.attention.backends.reference import attention_weights
+from alibi_plugin.attention.backends import Backend, register_backend
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, alibi_bias, alibi_slopes, linear_bias
-from alibi_plugin.attention.cache import KeyValueCache
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.functional import alibi_attention, attend
-from alibi_plugin.attention.reach import head_reach
 
 __all__ = [
-    "BACKENDS",
     "Backend",
     "Bias",
     "Call",
     "DecayBias",
     "DistanceBias",
-    "KeyValueCache",
     "alibi_attention",
     "alibi_bias",
     "alibi_slopes",
     "attend",
-    "attention_weights",
-    "head_reach",
     "linear_bias",
     "register_backend",
 ]

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from alibi_plugin.attention.tracing import is_free_to_read
 from alibi_plugin.errors import UserError
+from alibi_plugin.kernels.common import is_free_to_read
 
 Slopes = Tensor | Sequence[float]
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from alibi_plugin.attention.reach import largest_key_norm
+from alibi_plugin.kernels.common import largest_key_norm
 
 _MIN_CAPACITY = 64
 

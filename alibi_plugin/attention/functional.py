@@ -1,7 +1,6 @@
 """The public attention functions."""
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -9,8 +8,8 @@ from torch import Tensor
 from alibi_plugin.attention.backends import backend_names, run_backend
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, Slopes, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
-from alibi_plugin.attention.tracing import is_free_to_read
 from alibi_plugin.errors import UserError
+from alibi_plugin.kernels.common import is_free_to_read
 
 
 def alibi_attention(
@@ -35,7 +34,7 @@ def alibi_attention(
         window: each query sees itself and the `window` − 1 keys before it.
         key_padding_mask: (B, S), true at padding. Padded queries give zeros.
         dropout: the share of attention weights to drop; pass 0 outside training.
-        backend: one of `BACKENDS`.
+        backend: auto, reference, sdpa, flex, native, triton, or a registered one.
         scale: by default 1/√D. It does not apply to the bias.
         documents: (B, S) integers that never fall. A query sees only the keys of its own document.
     """
@@ -46,9 +45,8 @@ def alibi_attention(
     if key_padding_mask is not None:
         # Whatever padding holds, even NaN, must not reach the real tokens.
         k, v = (x.masked_fill(key_padding_mask[:, None, :, None], 0) for x in (k, v))
-    return _checked_attention(
-        Call(q, k, v, bias, window, key_padding_mask, dropout, None, 0, scale, documents), backend
-    )
+    call = Call(q, k, v, bias, window, key_padding_mask, dropout, scale=scale, documents=documents)
+    return _checked_attention(call, backend)
 
 
 def attend(
@@ -61,14 +59,13 @@ def attend(
     padding: Tensor | None = None,
     dropout: float = 0.0,
     backend: str = "auto",
-    key_norm: Callable[[], Tensor] | None = None,
     scale: float | None = None,
     documents: Tensor | None = None,
 ) -> Tensor:
     """Causal attention with either kind of bias, or none. `Call` describes the arguments."""
     _check_shapes(q, k, v, padding)
     bias = bias.without_false_slopes() if isinstance(bias, DistanceBias) and bias.table.dim() == 2 else bias
-    return _checked_attention(Call(q, k, v, bias, window, padding, dropout, key_norm, 0, scale, documents), backend)
+    return _checked_attention(Call(q, k, v, bias, window, padding, dropout, scale=scale, documents=documents), backend)
 
 
 def _checked_attention(call: Call, backend: str) -> Tensor:

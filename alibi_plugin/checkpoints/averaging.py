@@ -6,8 +6,9 @@ import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.reading import run_record
-from alibi_plugin.errors import UserError, flag
-from alibi_plugin.network.config import HOW_TO_TRAIN
+from alibi_plugin.errors import UserError
+from alibi_plugin.network.config import CHANGEABLE
+from alibi_plugin.options import flag
 
 
 def moving_average(checkpoint: Checkpoint) -> Checkpoint:
@@ -34,11 +35,11 @@ def mean_of(checkpoints: list[Checkpoint]) -> Checkpoint:
 
 def _check_same_model(first: Checkpoint, other: Checkpoint) -> None:
     first.vocabulary.check_same_as(other.vocabulary)
-    ours, theirs = first.config.spelt_out(), other.config.spelt_out()
+    ours, theirs = first.config.canonical(), other.config.canonical()
     differences = [
         f"{flag(name)} {ours[name]} and {theirs[name]}"
         for name in ours
-        if ours[name] != theirs[name] and name not in HOW_TO_TRAIN
+        if ours[name] != theirs[name] and name not in CHANGEABLE
     ]
     shapes = [{name: weight.shape for name, weight in each.state["model"].items()} for each in (first, other)]
     origins = [(run_record(each.state).finetuned_from or {}).get("sha256") for each in (first, other)]

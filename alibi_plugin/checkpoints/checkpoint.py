@@ -5,7 +5,7 @@ import json
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,21 +15,21 @@ import torch
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.reading import State
 from alibi_plugin.checkpoints.record import RunRecord
-from alibi_plugin.errors import UserError, first_line, flag
+from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.files import sha256, written_aside
+from alibi_plugin.names import short_name, without_local_paths
 from alibi_plugin.network import NetworkConfig, Transformer
-from alibi_plugin.network.config import ARCHITECTURE
-from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
+from alibi_plugin.network.config import ARCHITECTURE, FLAGS
+from alibi_plugin.network.upstream_weights import network_weights, predates_final_norm
 from alibi_plugin.network.variant import Variant
-from alibi_plugin.options import DEFAULT_BACKEND
-from alibi_plugin.output.files import sha256, written_aside
-from alibi_plugin.output.names import short_name, without_local_paths
+from alibi_plugin.options import DEFAULT_BACKEND, flag
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.hf_tokenizer import codec_for, reads_whole_text
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
-from alibi_plugin.text.whole import codec_for, reads_whole_text
 
 if TYPE_CHECKING:
-    from alibi_plugin.models import AlibiLanguageModel
+    from alibi_plugin.models.model import AlibiLanguageModel
 
 # The settings of release 0.1. Later ones enter the hash only where they are not at their default, so old hashes hold.
 _ALWAYS_HASHED = """
@@ -123,8 +123,8 @@ class Checkpoint:
         if not (optimization := read("optimization")) or self.state.get("args") is not None:
             return None
         batch = reading.tokens_a_step(self.state) * optimization.pop("update_freq", [1])[0]
-        network = self._config_with({"attention_backend": DEFAULT_BACKEND}).spelt_out()
-        defaults = NetworkConfig(0).spelt_out()
+        network = self._config_with({"attention_backend": DEFAULT_BACKEND}).canonical()
+        defaults = NetworkConfig(0).canonical()
         network = {name: value for name, value in network.items() if name in _ALWAYS_HASHED or value != defaults[name]}
         data = [Path(read("task").get("data") or "").name, read("task").get("sample_break_mode")]
         precision = [read("common").get(name) for name in ("fp16", "bf16", "amp")]
@@ -169,7 +169,7 @@ class Checkpoint:
         """Writes its weights alone, with our architecture and its vocabulary, for scoring and for fine-tuning."""
         if self.state.get("args") is not None:
             raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
-        options, place = self.config.spelt_out()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
+        options, place = self.config.canonical()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
         training = self.training_sha256
         if self.averaging:  # such weights are no seed of a model with plain ones
             training = hashlib.sha256(json.dumps([training, self.averaging]).encode()).hexdigest()
@@ -209,8 +209,7 @@ def _plain(cfg: Any) -> Any:
 
 def recorded_flags(config: NetworkConfig) -> dict[str, Any]:
     """As a checkpoint's model settings."""
-    flags = {name: value for name, value in asdict(config).items() if name not in NetworkConfig.NOT_FLAGS}
-    return flags | {"_name": ARCHITECTURE}
+    return {name: getattr(config, name) for name in FLAGS} | {"_name": ARCHITECTURE}
 
 
 def model_flags(state: State, path: Path, position: str | None = None) -> dict[str, Any]:

@@ -14,7 +14,7 @@ import torch
 from alibi_plugin.checkpoints.record import RESETS, RunRecord, named_origin
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions import POSITIONS
-from alibi_plugin.positions.options import parse_options, with_options
+from alibi_plugin.positions.base import parse_options, with_options
 from alibi_plugin.text.containers import LFS_POINTER
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
 

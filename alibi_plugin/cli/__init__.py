@@ -29,7 +29,7 @@ class _HelpFormat(argparse.HelpFormatter):
 
     def add_argument(self, action: argparse.Action) -> None:
         if action.nargs != 0 and action.default not in (None, "", argparse.SUPPRESS):
-            default = ",".join(map(str, action.default)) if isinstance(action.default, list) else action.default
+            default = ",".join(map(str, action.default)) if isinstance(action.default, list | tuple) else action.default
             action = copy.copy(action)
             action.help = f"{action.help} (default: {default})" if action.help else f"default: {default}"
         super().add_argument(action)
@@ -96,11 +96,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _print_on_any_terminal() -> None:
-    def spelt_out(error: Any) -> tuple[str, int]:
+    def in_ascii(error: Any) -> tuple[str, int]:
         character = error.object[error.start]
         return _IN_ASCII.get(character) or character.encode("unicode_escape").decode(), error.start + 1
 
-    codecs.register_error("alibi-lm", spelt_out)
+    codecs.register_error("alibi-lm", in_ascii)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="alibi-lm")
 

@@ -1,14 +1,15 @@
 """Arguments that several subcommands share."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from dataclasses import fields
+from dataclasses import MISSING, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from types import UnionType
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.protocol import ROPE_SCALINGS, Protocol
-from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, DTYPES, ModelOptions
+from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, ModelOptions, flag, pair
 from alibi_plugin.text.vocabulary import FILE_NAMES
 
 if TYPE_CHECKING:
@@ -17,37 +18,30 @@ if TYPE_CHECKING:
 
 Settings = TypeVar("Settings")
 
-
-def positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+_METAVARS: dict[object, str] = {int: "N", Path: "F"}
 
 
-def numbers(text: str) -> list[int]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() for part in parts):
-        raise ArgumentTypeError(f"{text!r} is not a list of whole numbers such as 64,256,1024")
-    if any(len(part) > 1 and part.startswith("0") for part in parts):
-        raise ArgumentTypeError(f"{text!r} seems to have a comma inside a number; write 1,024 as 1024")
-    return list(dict.fromkeys(map(int, parts)))
+def add_options(parser: ArgumentParser, kind: type) -> None:
+    """A flag for each field of the dataclass that is declared with `option`."""
+    for each in (each for each in fields(kind) if each.metadata):
+        given = dict(each.metadata)
+        spellings = given.pop("spellings") or [flag(each.name)]
+        if spellings[0].startswith("-"):
+            given |= {"dest": each.name} | ({"required": True} if each.default is MISSING else {})
+        if each.default is not MISSING:
+            given["default"] = each.default
+        value_type = get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
+        if value_type is bool:
+            implied: dict[str, Any] = {"action": "store_true"}
+        else:
+            implied = {"type": value_type, "metavar": None if "choices" in given else _METAVARS.get(value_type)}
+        parser.add_argument(*spellings, **implied | given)
 
 
-def pair(text: str) -> tuple[float, float]:
-    try:
-        first, second = map(float, text.split(","))
-    except ValueError:
-        raise ArgumentTypeError(f"{text!r} is not two numbers such as 15,0.2") from None
-    return first, second
-
-
-def names(text: str) -> list[str]:
-    return list(dict.fromkeys(part.strip() for part in text.split(",")))
-
-
-def settings(kind: type[Settings], args: Namespace) -> Settings:
-    """The dataclass `kind`, from the arguments that have its fields' names."""
-    return kind(**{each.name: getattr(args, each.name) for each in fields(kind)})  # type: ignore[arg-type]
+def settings(kind: type[Settings], args: Namespace, **others: Any) -> Settings:
+    """The dataclass `kind`, from the flags that `add_options` added for it."""
+    flags = (each.name for each in fields(kind) if each.metadata)  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in flags} | others)
 
 
 def add_user_dir(parser: ArgumentParser) -> None:
@@ -82,11 +76,7 @@ def add_position(parser: ArgumentParser) -> None:
 def add_model_options(parser: ArgumentParser) -> None:
     add_position(parser)
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    parser.add_argument("--dtype", default=ModelOptions.dtype, choices=DTYPES)
-    parser.add_argument(
-        "--attention-backend", default=ModelOptions.attention_backend, metavar="NAME", help="as in training"
-    )
-    parser.add_argument("--attention-window", type=positive, metavar="W", help="instead of the trained one")
+    add_options(parser, ModelOptions)
 
 
 def model_options(args: Namespace) -> ModelOptions:
@@ -153,7 +143,7 @@ def check_files(
     outputs: list[tuple[str, Path | None]], checkpoints: Iterable[Path] = (), inputs: Iterable[Path] = ()
 ) -> None:
     """`outputs` has each flag with its file."""
-    from alibi_plugin.output.files import check_outputs
+    from alibi_plugin.files import check_outputs
 
     beside = [path.parent / name for path in checkpoints for name in FILE_NAMES]
     check_outputs(outputs, [*checkpoints, *beside, *inputs])
@@ -161,7 +151,7 @@ def check_files(
         if path is not None and option != "--out" and path.suffix == ".pt" and path.exists():
             raise UserError(f"{option} {path} would overwrite a checkpoint; choose a new name")
         if path is not None and option.endswith("plot"):
-            from alibi_plugin.output.charts import check_plot_path
+            from alibi_plugin.reporting.charts import check_plot_path
 
             check_plot_path(path, option)
 

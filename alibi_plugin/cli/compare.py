@@ -6,27 +6,27 @@ from argparse import ArgumentError, ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.protocol import DEFAULT_TARGETS
 from alibi_plugin.experiments.budget import Budget
-from alibi_plugin.options import DEFAULT_SPLIT
-from alibi_plugin.output.files import printable
+from alibi_plugin.files import printable
+from alibi_plugin.options import DEFAULT_SPLIT, check_length, names, numbers, positive
 from alibi_plugin.workers import cores
 
 _OURS_TO_SET = ("--position", "--seed", "--save-dir", "--tokens-per-sample", "--max-update", "--max-tokens")
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, positive, numbers = parser.add_argument, arguments.positive, arguments.numbers
+    add = parser.add_argument
     add("data", metavar="DATA", help="a prepared corpus")
     add("--out", type=Path, required=True, metavar="DIR", help="run the same command again to resume")
     methods = "such as alibi+pointer, alibi+cache, rotary+base=500+yarn; sinusoidal@128 trains that one at 128"
-    add("--positions", type=arguments.names, metavar="A,B", help=f"{methods} (default: alibi,sinusoidal)")
+    add("--positions", type=names, metavar="A,B", help=f"{methods} (default: alibi,sinusoidal)")
     sweep = "one setting of a sweep, such as 'W=32: --attention-window 32'; repeat it for each (default method: alibi)"
     add("--sweep", action="append", default=None, metavar="'LABEL: FLAGS'", help=sweep)
     add("--train-length", type=positive, default=64, metavar="L")
     add("--seeds", type=numbers, default=[1], metavar="1,2,3")
-    add("--repeat", type=arguments.names, metavar="A,B", help="only these --positions get more than the first seed")
+    add("--repeat", type=names, metavar="A,B", help="only these --positions get more than the first seed")
     add("--arch", default=Budget.arch)
     add("--updates", type=positive, default=Budget.updates, metavar="N")
     add("--tokens-per-update", type=positive, default=Budget.tokens_per_update, metavar="N")
@@ -123,7 +123,7 @@ def _sweep(entries: list[str]) -> dict[str, tuple[int | None, tuple[str, ...]]]:
         if found is None or found[1] in settings:
             raise UserError(f"--sweep {entry!r} needs a label of its own; write it as 'W=32: --attention-window 32'")
         parser = ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        parser.add_argument("--tokens-per-sample", type=arguments.positive)
+        parser.add_argument("--tokens-per-sample", type=positive)
         try:
             length, others = parser.parse_known_args(_flags(found[2] or "", "--sweep", _OURS_TO_SET[:3]))
         except ArgumentError as error:

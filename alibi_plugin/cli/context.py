@@ -6,6 +6,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES, DEFAULT_TARGETS
+from alibi_plugin.options import numbers, positive
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -13,8 +14,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     arguments.add_models(parser)
     arguments.add_source(parser)
     lengths = f"of the context; gains are over the shortest (default: {multiples} times the first's training length)"
-    add("--lengths", type=arguments.numbers, metavar="128,512", help=lengths)
-    add("--targets", type=arguments.positive, default=DEFAULT_TARGETS, metavar="N", help="spread over the text")
+    add("--lengths", type=numbers, metavar="128,512", help=lengths)
+    add("--targets", type=positive, default=DEFAULT_TARGETS, metavar="N", help="spread over the text")
     add("--json", type=Path, metavar="F", help="write the results here, row by row")
     add("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
     arguments.add_scoring_options(parser, "the control, and choosing the cache's settings")
@@ -27,13 +28,13 @@ def run(args: Namespace) -> None:
     arguments.check_files([("--json", args.json), ("--plot", args.plot)], args.path, source.paths())
     arguments.import_user_dir(args)
 
+    from alibi_plugin.devices import choose_device, joined_ranks
     from alibi_plugin.evaluation.context import ContextResult
     from alibi_plugin.evaluation.jobs import checked_jobs, context_results
-    from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
     from alibi_plugin.evaluation.results import saved_as_they_come
-    from alibi_plugin.output.files import only_writer_of
+    from alibi_plugin.files import only_writer_of
+    from alibi_plugin.reporting.columns import print_context
     from alibi_plugin.reporting.plots import by_checkpoint, plot_context
-    from alibi_plugin.reporting.tables import print_context
 
     jobs = checked_jobs(args.path, args.position, source, protocol, True, args.trust_remote_code)
     rows: list[ContextResult] = []

@@ -24,9 +24,9 @@ def run(args: Namespace) -> None:
 
     from alibi_plugin.checkpoints.averaging import mean_of, moving_average
     from alibi_plugin.checkpoints.checkpoint import Checkpoint
-    from alibi_plugin.checkpoints.pretrained import is_pretrained
     from alibi_plugin.data.corpus import Source, first_shard
-    from alibi_plugin.interop.importing import import_model
+    from alibi_plugin.interop.baselines import is_pretrained
+    from alibi_plugin.interop.convert import import_model
 
     paths, data = args.path, args.data
     if len(paths) > 1 and data is None and (first_shard(paths[-1]) / "dict.txt").is_file():

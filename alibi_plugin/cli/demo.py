@@ -3,19 +3,19 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from alibi_plugin.cli import arguments
 from alibi_plugin.experiments.budget import Budget
+from alibi_plugin.options import positive
 from alibi_plugin.workers import cores
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR")
-    parser.add_argument("--updates", type=arguments.positive, default=Budget.updates, metavar="N")
+    parser.add_argument("--updates", type=positive, default=Budget.updates, metavar="N")
 
 
 def run(args: Namespace) -> None:
     from alibi_plugin.experiments.demo import PLOT, RESULTS, run_demo
-    from alibi_plugin.output.tables import number, print_table
+    from alibi_plugin.reporting.tables import number, print_table
 
     results, commands = run_demo(args.out, args.updates, cores())
     print("The commands that ran:\n")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import positive
 
 if TYPE_CHECKING:
     from alibi_plugin.training.plan import Plan
@@ -15,13 +16,13 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", type=Path, metavar="F", help="also write the findings here")
-    parser.add_argument("--time", type=arguments.positive, metavar="N", help="with --train: also time N real updates")
+    parser.add_argument("--time", type=positive, metavar="N", help="with --train: also time N real updates")
     parser.add_argument("--train", nargs=REMAINDER, help="check these arguments of fairseq-train instead")
 
 
 def run(args: Namespace) -> None:
-    from alibi_plugin.diagnosis.installation import findings
-    from alibi_plugin.output.files import write_findings
+    from alibi_plugin.files import write_findings
+    from alibi_plugin.installation import findings
 
     arguments.check_files([("--json", args.json)])
     if args.train is not None:
@@ -40,12 +41,12 @@ def run(args: Namespace) -> None:
 
 
 def _check_training(args: Namespace) -> None:
-    from alibi_plugin.output.files import write_findings
+    from alibi_plugin.files import write_findings
     from alibi_plugin.training.plan import plan_training
     from alibi_plugin.training.timing import time_training
 
     finder = ArgumentParser(prog="alibi-lm doctor", add_help=False, allow_abbrev=False)
-    finder.add_argument("--time", type=arguments.positive, default=args.time)  # it may come after --train too
+    finder.add_argument("--time", type=positive, default=args.time)  # it may come after --train too
     own, words = finder.parse_known_args(args.train)
     if os.environ.get("RANK", "0") != "0":  # under torchrun
         if own.time:

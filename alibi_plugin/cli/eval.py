@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES
+from alibi_plugin.options import flag, numbers, positive
 
 if TYPE_CHECKING:
     from alibi_plugin.reporting.details import Scored
@@ -20,12 +21,12 @@ def add_arguments(parser: ArgumentParser) -> None:
     add, multiples = parser.add_argument, f"{DEFAULT_MULTIPLES[0]} to {DEFAULT_MULTIPLES[-1]}"
     arguments.add_models(parser)
     arguments.add_source(parser)
-    add("--lengths", type=arguments.numbers, metavar="64,256", help=f"default: {multiples} times the training length")
+    add("--lengths", type=numbers, metavar="64,256", help=f"default: {multiples} times the training length")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--stride", type=int, metavar="S", help="new tokens in each window (default: all; 1 is the slowest)")
     mode("--stream", action="store_true", help="one pass, with each layer seeing the last LENGTH tokens")
     add("--isolate-documents", action="store_true", help="score each document as if it were given alone")
-    add("--first-tokens", type=arguments.positive, metavar="N", help="score only the first N tokens")
+    add("--first-tokens", type=positive, metavar="N", help="score only the first N tokens")
     add("--json", type=Path, metavar="F", help="write the results here, row by row")
     add("--plot", type=Path, metavar="F", help="plot perplexity against length (.png, .svg or .pdf)")
     add("--position-plot", type=Path, metavar="F", help="plot loss against position in the longest window")
@@ -46,11 +47,11 @@ def run(args: Namespace) -> None:
     if args.token_log_probs or (args.per_document and args.per_document.suffix.lower() == ".parquet"):
         importlib.import_module("pyarrow")  # if it is missing, that should not wait until after the scoring
 
+    from alibi_plugin.devices import choose_device, joined_ranks
     from alibi_plugin.evaluation.jobs import checked_jobs, scored_rows
-    from alibi_plugin.evaluation.ranks import choose_device, joined_ranks
     from alibi_plugin.evaluation.results import Result, saved_as_they_come
-    from alibi_plugin.output.files import only_writer_of
-    from alibi_plugin.reporting.tables import print_results
+    from alibi_plugin.files import only_writer_of
+    from alibi_plugin.reporting.columns import print_results
 
     jobs = checked_jobs(args.path, args.position, source, protocol, trusts_code=args.trust_remote_code)
     if args.per_document and not jobs[0].tokens.documents:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import Decoding
+from alibi_plugin.options import Decoding, positive
 from alibi_plugin.text.containers import SourceFile
 from alibi_plugin.text.encoding import check_encoding, check_is_text, choose_codec, cleaned, opened_text
 
@@ -20,15 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
     add("--prompt-file", dest="prompt", action="append", type=Path, metavar="F", help="a whole file as one; - is stdin")
     arguments.add_encoding(parser)
-    add("--max-new-tokens", type=int, default=Decoding.max_new_tokens, metavar="N")
-    add("--stop-at-newline", action="store_true", help="stop at the first line end")
-    add("--beam", type=int, default=Decoding.beam, metavar="N", help="beam size; 1 is greedy")
-    add("--sample", action="store_true", help="sample; the next three options imply it")
-    add("--temperature", type=float, metavar="T")
-    add("--top-k", type=int, metavar="K", help="draw from the K likeliest tokens")
-    add("--top-p", type=float, metavar="P", help="draw from the likeliest tokens that together reach P")
-    add("--seed", type=int, default=Decoding.seed, help="for sampling")
-    add("--batch-size", type=arguments.positive, default=16, metavar="N", help="prompts at a time")
+    arguments.add_options(parser, Decoding)
+    add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time")
     add("--json-lines", action="store_true", help='print {"prompt": …, "text": …} for each prompt')
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     arguments.add_model_options(parser)

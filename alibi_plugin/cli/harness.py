@@ -5,6 +5,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError, import_extra
+from alibi_plugin.options import positive
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -12,7 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--path", type=Path, required=True, metavar="CKPT")
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     window = "tokens in a window (default: the training length, and at least 2048 if the method extrapolates)"
-    add("--max-length", type=arguments.positive, metavar="N", help=window)
+    add("--max-length", type=positive, metavar="N", help=window)
     arguments.add_model_options(parser)
     parser.set_defaults(passed_on=[])
 

@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
+from alibi_plugin.options import positive
 from alibi_plugin.probes.inspection import MAX_INSPECTED
 
 _DEFAULT_MULTIPLE = 4
@@ -15,8 +16,8 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--out", type=Path, required=True, metavar="DIR", help="gets report.html, its data and its plots")
     arguments.add_source(parser)
     lengths = f"at most {MAX_INSPECTED} (default: {_DEFAULT_MULTIPLE} times the training length)"
-    add("--length", type=arguments.positive, metavar="N", help=lengths)
-    add("--windows", type=arguments.positive, default=32, metavar="N", help="to average over")
+    add("--length", type=positive, metavar="N", help=lengths)
+    add("--windows", type=positive, default=32, metavar="N", help="to average over")
     arguments.add_model_options(parser)
 
 

@@ -50,7 +50,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    options = arguments.settings(PrepareOptions, args)
+    options = PrepareOptions(**{name: getattr(args, name) for name in PrepareOptions.__annotations__})
 
     from alibi_plugin.data.prepare import prepare
 
@@ -58,7 +58,7 @@ def run(args: Namespace) -> None:
 
 
 def _print_summary(manifest: dict[str, Any], folder: Path) -> None:
-    from alibi_plugin.output.tables import print_table
+    from alibi_plugin.reporting.tables import print_table
 
     print_table(
         [

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias, probe_recall
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import write_findings
+from alibi_plugin.files import write_findings
+from alibi_plugin.options import numbers, positive
 from alibi_plugin.workers import cores
 
 _PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes, "recall": probe_recall}
@@ -19,9 +20,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         add = probe.add_argument
         if module is not probe_recall:
             add("--preset", default="small", choices=("small", "paper"), help="where defaults come from")
-        add("--seeds", "--seed", type=arguments.numbers, metavar="1,2,3", help="one run for each")
-        add("--test-size", "--test_size", type=arguments.positive, metavar="N", help="sequences in each test set")
-        add("--workers", type=arguments.positive, default=cores(), metavar="N", help="runs side by side")
+        add("--seeds", "--seed", type=numbers, metavar="1,2,3", help="one run for each")
+        add("--test-size", "--test_size", type=positive, metavar="N", help="sequences in each test set")
+        add("--workers", type=positive, default=cores(), metavar="N", help="runs side by side")
         add("--json", type=Path, metavar="F")
         add("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
         arguments.add_user_dir(probe)

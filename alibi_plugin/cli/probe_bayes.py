@@ -6,6 +6,7 @@ from typing import Any
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import names, numbers, positive
 
 _COLUMNS = ("layers", "width", "heads", "batch_size", "steps", "lr", "warmup", "symbols", "states", "train_length")
 _PRESETS = {
@@ -18,22 +19,22 @@ _SHARED = {"seeds": [1], "test_size": 2000, "floor": 0.05, "stickiness": 0.0}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, whole = parser.add_argument, arguments.positive
+    add, whole = parser.add_argument, positive
     add("--task", required=True, choices=("bijection", "hmm"))
     add(
         "--positions",
         "--position",
-        type=arguments.names,
+        type=names,
         default=["alibi", "sinusoidal"],
         metavar="A,B",
         help="one transformer for each method",
     )
     add("--train-length", type=whole, metavar="K", help="predictions in a training sequence")
-    add("--lengths", type=arguments.numbers, metavar="10,25", help="default: 1, 1.5 and 2.5 times the training length")
+    add("--lengths", type=numbers, metavar="10,25", help="default: 1, 1.5 and 2.5 times the training length")
     add("--targets", choices=("soft", "sampled"), help="default: sampled answers for bijection, the posterior for hmm")
     add(
         "--last",
-        type=arguments.numbers,
+        type=numbers,
         default=[1, 2, 4],
         metavar="1,2,4",
         help="filters that see only so many symbols",
@@ -93,7 +94,7 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    from alibi_plugin.output.tables import number, print_table
+    from alibi_plugin.reporting.tables import number, print_table
 
     lengths, table = results["settings"]["lengths"], {}
     for row in results["results"]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import positive
 
 _DEFAULT_PE = "rope"
 _SHARED = {"classes": 2048, "seq_length": 8, "burst": 4, "wd": 1e-6, "gamma": 0.8, "eps": 0.75, "lamb": 0.75}
@@ -32,7 +33,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}", *aliases])
         parser.add_argument(*spellings, help=help, **options)
 
-    whole = {"type": arguments.positive, "metavar": "N"}
+    whole = {"type": positive, "metavar": "N"}
     masks = ("full", "causal", "window", "prefix", "decay")
     add("mask", "decay is causal with --pe decay", choices=masks, default="causal")
     add("window_size", "for --mask window", **whole)
@@ -123,7 +124,7 @@ def _refuse_idle_options(args: Namespace) -> None:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    from alibi_plugin.output.tables import print_table
+    from alibi_plugin.reporting.tables import print_table
 
     def row(label: str, name: str, value: float, sign: str, baseline: str) -> dict[str, str]:
         margin = results["intervals"][name][1] - value

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.cli import arguments
+from alibi_plugin.options import names, numbers, positive
 
 _MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
 _TEST_SIZE = 100
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, whole = parser.add_argument, arguments.positive
+    add, whole = parser.add_argument, positive
     methods = "one model for each; bam+scalable-softmax adds a switch, and rotary+base=500 an option"
-    add("--positions", "--position", type=arguments.names, default=["alibi", "nape"], metavar="A,B", help=methods)
-    add("--train-length", type=arguments.positive, default=128, metavar="L")
-    add("--lengths", type=arguments.numbers, metavar="128,2048", help=f"default: L to {_MULTIPLES[-1]}L")
+    add("--positions", "--position", type=names, default=["alibi", "nape"], metavar="A,B", help=methods)
+    add("--train-length", type=positive, default=128, metavar="L")
+    add("--lengths", type=numbers, metavar="128,2048", help=f"default: L to {_MULTIPLES[-1]}L")
     add("--pairs", default=8, help="to recall from each sequence", type=whole, metavar="N")
     add("--symbols", default=128, help="that keys, values and distractors are drawn from", type=whole, metavar="N")
     add("--no-key-shift", action="store_true", help="recall then takes two layers, and many more --steps")
@@ -50,8 +51,8 @@ def run(args: Namespace) -> dict[str, Any]:
 
 
 def print_results(results: dict[str, Any]) -> None:
-    from alibi_plugin.output.tables import print_table
     from alibi_plugin.probes.recall.experiment import DEPTHS, PASS_MARK, depth_length
+    from alibi_plugin.reporting.tables import print_table
 
     settings, ranking, rows, shown = results["settings"], results["ranking"], results["results"], depth_length(results)
     names = [*ranking, *(name for name in settings["models"] if name not in ranking)]

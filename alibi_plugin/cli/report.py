@@ -37,9 +37,9 @@ def run(args: Namespace) -> None:
         raise UserError(f"--width is in inches, from 2 to 20, not {args.width:g}; a column has about 3.25")
     arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=args.results)
 
-    from alibi_plugin.output.tables import print_table
     from alibi_plugin.reporting import paper
     from alibi_plugin.reporting.aggregate import count_texts, curves, saved_rows
+    from alibi_plugin.reporting.tables import print_table
 
     saved = saved_rows(args.results, args.section)
     has_bits = all(row.bits_per_byte for row in saved if row.tokens)

@@ -7,10 +7,10 @@ import torch.nn.functional as F
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
 from fairseq.models.ema.ema import EMA
 
-from alibi_plugin.compat.patching import Function, Overlay, mend
+from alibi_plugin.compat.patching import Function, Overlay, patch
 
 
-@mend(AdaptiveLoss, "forward", expects="ignore_index=self.padding_idx")
+@patch(AdaptiveLoss, "forward", expects="ignore_index=self.padding_idx")
 def _count_every_word(original: Function, self: Any, model: Any, sample: Any, reduce: bool = True) -> Any:
     """fairseq takes the second word of each band for padding, and sums in a precision that may be too narrow."""
     if not reduce:
@@ -27,7 +27,7 @@ def _count_every_word(original: Function, self: Any, model: Any, sample: Any, re
     return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}
 
 
-@mend(EMA, "_step_internal", expects="new_model.state_dict().items()")
+@patch(EMA, "_step_internal", expects="new_model.state_dict().items()")
 def _average_each_weight_once(original: Function, self: Any, new_model: Any, updates: int | None = None) -> None:
     """Tied weights have two names and one average. Whole numbers, such as counts, have none."""
     averages = self.fp32_params if self.config.ema_fp32 else self.model.state_dict()
@@ -40,7 +40,7 @@ def _average_each_weight_once(original: Function, self: Any, new_model: Any, upd
     original(self, Overlay(new_model, state_dict=lambda: weights), updates)
 
 
-@mend(EMA, "restore", expects="strict=False")
+@patch(EMA, "restore", expects="strict=False")
 def _keep_version_keys(original: Function, self: Any, state_dict: Any, *args: Any, **kwargs: Any) -> None:
     """Without them the adaptive softmax refuses to load, and a decoder drops its final norm."""
     versions = {name: value for name, value in self.model.state_dict().items() if "version" in name}

@@ -9,7 +9,7 @@ import torch
 from fairseq.data import MonolingualDataset, TokenBlockDataset, token_block_dataset
 from fairseq.data.indexed_dataset import IndexedCachedDataset, IndexedDataset, MMapIndexedDataset
 
-from alibi_plugin.compat.patching import Function, Overlay, mend, substitute
+from alibi_plugin.compat.patching import Function, Overlay, patch, substitute
 from alibi_plugin.errors import UserError
 
 _LINES_AT_ONCE = 2**22
@@ -18,7 +18,7 @@ _LINES_AT_ONCE = 2**22
 substitute(token_block_dataset, "np", Overlay(np, compat=SimpleNamespace(long=int)), expects="np.compat.long")
 
 
-@mend(MMapIndexedDataset, "_do_init", expects="data_file_path(self._path)")
+@patch(MMapIndexedDataset, "_do_init", expects="data_file_path(self._path)")
 def _check_data_against_index(original: Function, self: Any, path: str) -> None:
     """A killed `fairseq-preprocess` leaves a new .bin under an old .idx, which reads as garbage."""
     data = Path(f"{path}.bin")
@@ -50,22 +50,22 @@ def _offsets_follow_sizes(index: Any) -> bool:
     return True
 
 
-@mend(MMapIndexedDataset, "__del__", expects="self._bin_buffer_mmap")
+@patch(MMapIndexedDataset, "__del__", expects="self._bin_buffer_mmap")
 def _close_only_what_was_opened(original: Function, self: Any) -> None:
     if hasattr(self, "_bin_buffer_mmap"):
         original(self)
 
 
-mend(MMapIndexedDataset.Index, "__del__", expects="self._bin_buffer_mmap")(_close_only_what_was_opened)
+patch(MMapIndexedDataset.Index, "__del__", expects="self._bin_buffer_mmap")(_close_only_what_was_opened)
 
 
-@mend(IndexedCachedDataset, "__getitem__", expects="self.cache_index[i]")
+@patch(IndexedCachedDataset, "__getitem__", expects="self.cache_index[i]")
 def _read_what_is_not_cached(original: Function, self: Any, index: int) -> Any:
     """Training looks at its first batch before it has cached any."""
     return (original if index in self.cache_index else IndexedDataset.__getitem__)(self, index)
 
 
-@mend(TokenBlockDataset, "_build_slice_indices", expects="_sizes.astype(size_dtype)")
+@patch(TokenBlockDataset, "_build_slice_indices", expects="_sizes.astype(size_dtype)")
 def _keep_long_sizes(original: Function, *args: Any, **kwargs: Any) -> Any:
     """fairseq keeps sizes in 16 bits, where a line of 65,541 tokens counts as 5."""
     sizes, lines, slices = original(*args, **kwargs)
@@ -73,7 +73,7 @@ def _keep_long_sizes(original: Function, *args: Any, **kwargs: Any) -> Any:
     return sizes if np.array_equal(sizes, exact) else exact, lines, slices
 
 
-@mend(TokenBlockDataset, "__getitem__", expects="buffer = torch.cat(")
+@patch(TokenBlockDataset, "__getitem__", expects="buffer = torch.cat(")
 def _read_only_the_block(original: Function, self: Any, index: int) -> Any:
     """fairseq copies every line that a block touches, and one line may be the whole corpus."""
     if type(self.dataset) is not MMapIndexedDataset or not self.include_targets:
@@ -88,7 +88,7 @@ def _read_only_the_block(original: Function, self: Any, index: int) -> Any:
     return tokens[1:-1], tokens[2:], tokens[:-2]
 
 
-@mend(MonolingualDataset, "_filter_vocab", expects="target[mask] = self.tgt_vocab.unk()")
+@patch(MonolingualDataset, "_filter_vocab", expects="target[mask] = self.tgt_vocab.unk()")
 def _keep_rare_words_in_the_input(original: Function, self: Any, target: Any) -> Any:
     """--output-dictionary-size writes <unk> into the targets, and they share their memory with the input."""
     limited = len(self.tgt_vocab) != len(self.vocab) and torch.is_tensor(target)

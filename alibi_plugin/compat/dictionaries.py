@@ -7,7 +7,7 @@ from fairseq import checkpoint_utils
 from omegaconf import ValidationError
 
 from alibi_plugin.checkpoints.reading import check_vocabulary, read_checkpoint, settings
-from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.errors import UserError
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
@@ -28,7 +28,7 @@ def checkpoint_files(filenames: list[str], suffix: str) -> list[Path]:
     return [path for path in paths if path.is_file()]
 
 
-@mend(checkpoint_utils, "load_model_ensemble_and_task", expects="tasks.setup_task(cfg.task)")
+@patch(checkpoint_utils, "load_model_ensemble_and_task", expects="tasks.setup_task(cfg.task)")
 def _load_what_fits(
     original: Function,
     filenames: list[str],

@@ -15,10 +15,10 @@ from fairseq.distributed import utils
 from fairseq.models import distributed_fairseq_model
 from torch.nn.parallel import DistributedDataParallel
 
-from alibi_plugin.compat.patching import Function, Overlay, mend, replaced, substitute
+from alibi_plugin.compat.patching import Function, Overlay, patch, replaced, substitute
 
 
-@mend(utils, "_broadcast_object_slow", expects="torch.load(buffer")
+@patch(utils, "_broadcast_object_slow", expects="torch.load(buffer")
 def _broadcast_any_object(_: Function, obj: Any, src_rank: int, group: Any, dist_device: torch.device) -> Any:
     """`torch.load` refuses the config that rank 0 sends, after reading it through the allowlist."""
     box = [obj]
@@ -41,7 +41,7 @@ _patient = {name: partial(getattr(dist, name), timeout=_PATIENCE) for name in ("
 substitute(utils, "dist", Overlay(dist, **_patient), expects="dist.init_process_group(")
 
 
-@mend(optim, "shard_", expects="FairseqOSS(")
+@patch(optim, "shard_", expects="FairseqOSS(")
 def _gather_shards_through_the_host(original: Function, optimizer: Any, group: Any) -> None:
     """ZeRO's save pickles CUDA tensors, and each rank that unpickles one opens its GPU.
 

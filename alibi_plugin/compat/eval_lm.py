@@ -13,7 +13,7 @@ from fairseq.data import LMContextWindowDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
 from fairseq.sequence_scorer import SequenceScorer
 
-from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.errors import UserError, out_of_memory_advice
 
 
@@ -79,13 +79,13 @@ def _check_covers_split(samples: Any, pad: int, by_document: bool) -> None:
         raise UserError("the split has the word <pad>, which would never be scored; replace it and prepare it again")
 
 
-@mend(LMContextWindowDataset, "num_tokens", expects="return self.dataset.num_tokens(index)")
+@patch(LMContextWindowDataset, "num_tokens", expects="return self.dataset.num_tokens(index)")
 def _count_the_context(original: Function, self: Any, index: int) -> int:
     """Batches are filled by this count, so without the context a small stride makes them enormous."""
     return int(original(self, index)) + self.context_window
 
 
-@mend(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
+@patch(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
 def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any) -> Any:
     """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
     with out_of_memory_advice("--max-tokens or --tokens-per-sample"), torch.no_grad():

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from fairseq.criterions import CRITERION_REGISTRY
 
-from alibi_plugin.errors import flag
 from alibi_plugin.network.config import ARCHITECTURE
+from alibi_plugin.options import flag
 
 TRANSFORMERS = "transformer_lm"  # how our architectures' names start too; other models give the flags other meanings
 

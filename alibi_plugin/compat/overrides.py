@@ -12,8 +12,8 @@ from fairseq.models import ARCH_MODEL_NAME_REGISTRY, MODEL_DATACLASS_REGISTRY
 from alibi_plugin.checkpoints.reading import read_checkpoint, settings
 from alibi_plugin.compat.dictionaries import checkpoint_files, ensemble_members
 from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
-from alibi_plugin.errors import UserError, flag
-from alibi_plugin.options import EXTRAPOLATING
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import EXTRAPOLATING, flag
 
 _HARMLESS = {"max_tokens", "batch_size", "user_dir"}  # the ALiBi authors' code needs the first
 _LENGTHS = {"tokens_per_sample", "max_target_positions"}  # the task's too, but here they lift a stock model's limit

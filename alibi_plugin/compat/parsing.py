@@ -10,16 +10,17 @@ from fairseq.models import ARCH_MODEL_NAME_REGISTRY, ARCH_MODEL_REGISTRY
 
 from alibi_plugin.compat.flags import TRANSFORMERS, broken_rule
 from alibi_plugin.compat.overrides import checked_overrides, default_window, model_defaults
-from alibi_plugin.compat.patching import Function, mend
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.compat.patching import Function, patch
+from alibi_plugin.errors import UserError
 from alibi_plugin.network.config import ARCHITECTURE
+from alibi_plugin.options import flag
 
 _TASK = "language_modeling"
 # fairseq's parsers have no names, so each is known by a flag that only it has.
 _COMMANDS = {"--context-window": "fairseq-eval-lm", "--buffer-size": "fairseq-interactive", "--arch": "fairseq-train"}
 
 
-@mend(options, "parse_args_and_arch", expects="modify_parser(parser)")
+@patch(options, "parse_args_and_arch", expects="modify_parser(parser)")
 def _check_command_line(
     original: Function,
     parser: ArgumentParser,

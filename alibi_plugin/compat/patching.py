@@ -16,7 +16,7 @@ def expect(owner: Any, name: str, text: str) -> None:
     _check(getattr(owner, name, None), text, f"{owner.__name__}.{name}")
 
 
-def mend(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
+def patch(owner: Any, name: str, expects: str) -> Callable[[Function], Function]:
     """Will replace `owner.name` with the decorated function, which gets the original as its first argument."""
     expect(owner, name, expects)
 
@@ -66,10 +66,10 @@ def _replace(owner: Any, name: str, replacement: Function) -> None:
     original = found.__func__ if kind else found
 
     @functools.wraps(original)
-    def mended(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
         return replacement(original, *args, **kwargs)
 
-    setattr(owner, name, kind(mended) if kind else mended)
+    setattr(owner, name, kind(patched) if kind else patched)
 
 
 def _check(code: Any, expects: str, label: str) -> None:

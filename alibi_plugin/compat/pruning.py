@@ -9,7 +9,7 @@ from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 
 from alibi_plugin.checkpoints.reading import read_checkpoint
-from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.errors import UserError
 
 _LAYER = re.compile(r"decoder\.layers\.(\d+)\.")
@@ -34,7 +34,7 @@ def _record_as_pruned(model: Any, layers: int) -> None:
         model.decoder_layers_to_keep = None
 
 
-@mend(checkpoint_utils, "prune_state_dict", expects="model_cfg.decoder_layers_to_keep = None")
+@patch(checkpoint_utils, "prune_state_dict", expects="model_cfg.decoder_layers_to_keep = None")
 def _record_what_is_left(original: Function, state_dict: dict[str, Any], model_cfg: Any) -> Any:
     keep = _layers_to_keep(model_cfg)
     if keep and max(keep) >= (layers := _count_layers(state_dict)):
@@ -45,7 +45,7 @@ def _record_what_is_left(original: Function, state_dict: dict[str, Any], model_c
     return pruned
 
 
-@mend(checkpoint_utils, "load_checkpoint_to_cpu", expects="overwrite_args_by_name(")
+@patch(checkpoint_utils, "load_checkpoint_to_cpu", expects="overwrite_args_by_name(")
 def _trust_the_weights(original: Function, path: str, arg_overrides: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Stock fairseq's pruned checkpoints record the layers that they started from."""
     state = original(path, arg_overrides, *args, **kwargs)
@@ -56,7 +56,7 @@ def _trust_the_weights(original: Function, path: str, arg_overrides: Any = None,
     return state
 
 
-@mend(Trainer, "load_checkpoint", expects="model_cfg=self.cfg.model")
+@patch(Trainer, "load_checkpoint", expects="model_cfg=self.cfg.model")
 def _prune_only_once(
     original: Function, self: Any, filename: str, reset_optimizer: bool = False, *args: Any, **kwargs: Any
 ) -> Any:

@@ -8,7 +8,7 @@ import torch
 from fairseq.models import BaseFairseqModel
 from fairseq.sequence_scorer import SequenceScorer
 
-from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.errors import UserError
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _MARK = "@@"
 _OTHER_MARKS = re.compile(r"(▁|Ġ|##)[a-z]")  # of SentencePiece, byte-level BPE and WordPiece
 
 
-@mend(BaseFairseqModel, "prepare_for_inference_", expects="self.make_generation_fast_(")
+@patch(BaseFairseqModel, "prepare_for_inference_", expects="self.make_generation_fast_(")
 def _look_for_the_mark(original: Function, self: Any, cfg: Any) -> None:
     """fairseq looks for words that end in the flag's value, even in "subword_nmt"."""
     asked = cfg.common_eval.post_process
@@ -27,7 +27,7 @@ def _look_for_the_mark(original: Function, self: Any, cfg: Any) -> None:
     original(self, cfg)
 
 
-@mend(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
+@patch(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
 def _keep_words_whole(original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any) -> Any:
     """fairseq counts a word twice if a sample ends inside it. So its first pieces wait for the next sample."""
     hypotheses = original(self, models, sample, **kwargs)

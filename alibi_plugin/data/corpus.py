@@ -11,15 +11,15 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import sha256
+from alibi_plugin.names import short_data_name
 from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD, UNK
-from alibi_plugin.output.files import sha256
-from alibi_plugin.output.names import short_data_name
 from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
 from alibi_plugin.text.documents import Document
 from alibi_plugin.text.encoding import check_encoding
+from alibi_plugin.text.hf_tokenizer import WholeTextCodec, codec_for, reads_whole_text
 from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
-from alibi_plugin.text.whole import WholeTextCodec, codec_for, reads_whole_text
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from alibi_plugin.data.corpus import MANIFEST
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import only_writer, real_path, sync
+from alibi_plugin.files import only_writer, real_path, sync
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES
 
 _SHARD = re.compile(r"shard\d+")

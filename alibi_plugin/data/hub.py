@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.output.files import sha256
+from alibi_plugin.files import sha256
 
 logger = logging.getLogger(__name__)
 

@@ -22,9 +22,9 @@ from alibi_plugin.data.sources import SPLITS, Sources, find_sources
 from alibi_plugin.data.spool import Span, Spool, tokenize_spans
 from alibi_plugin.data.srcdict import check_fits, check_unseen, earlier_held_out, earlier_train
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import sha256, write_json
 from alibi_plugin.options import UNK
-from alibi_plugin.output.files import sha256, write_json
-from alibi_plugin.output.progress import progress
+from alibi_plugin.progress import progress
 from alibi_plugin.text.codec import Tokenized
 from alibi_plugin.text.containers import SourceFile
 from alibi_plugin.text.documents import Reader

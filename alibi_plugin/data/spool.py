@@ -19,7 +19,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.progress import Advance
+from alibi_plugin.progress import Advance
 from alibi_plugin.text.codec import Tokenized, tokenize
 from alibi_plugin.text.containers import SourceFile
 from alibi_plugin.text.documents import Document, Reader

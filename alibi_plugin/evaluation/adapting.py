@@ -75,8 +75,8 @@ def _losses_on_grid(network: Transformer, ids: np.ndarray, length: int, batch_to
     for _, prediction, target in window_predictions(
         network, text, plan_windows(len(text), length, length, batch_tokens)
     ):
-        *others, cache = prediction.copiers
-        ordinary = replace(prediction, copiers=tuple(others)).nll(target).neg().exp()
+        *others, cache = prediction.copy_attentions
+        ordinary = replace(prediction, copy_attentions=tuple(others)).nll(target).neg().exp()
         for index, sharpness in enumerate(_SHARPNESSES):
             left, copied = replace(cache, sharpness=sharpness).of_targets(target)
             can_copy = left < 0

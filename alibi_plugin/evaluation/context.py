@@ -19,7 +19,7 @@ from alibi_plugin.evaluation.statistics import (
     loss_by_position,
 )
 from alibi_plugin.evaluation.sweep import Sweep, check_finite
-from alibi_plugin.output.progress import progress
+from alibi_plugin.progress import progress
 
 _WINDOWS_BY_POSITION = 128
 
@@ -85,7 +85,7 @@ def _score(sweep: Sweep, row: Result, batch_tokens: int, texts: np.ndarray, scor
 
 def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: np.ndarray | None) -> ContextResult:
     losses = score(passages.windows(row.length), passages.block)
-    if passages.strangers_from:
+    if passages.control_data:
         control = losses if first is None else score(passages.controls(row.length), passages.block)
         row = _with_control(row, passages, (losses if first is None else first) - control)
     sample, far = passages.sample, passages.far_bigrams
@@ -114,7 +114,7 @@ def _same_targets(row: ContextResult, passages: Passages, score: Scorer, first: 
 def _with_control(row: ContextResult, passages: Passages, gains: np.ndarray) -> ContextResult:
     interval = passages.sample.interval(gains)
     return replace(
-        row, control_gain=float(gains.mean()), control_gain_interval=interval, control_data=passages.strangers_from
+        row, control_gain=float(gains.mean()), control_gain_interval=interval, control_data=passages.control_data
     )
 
 

@@ -10,7 +10,7 @@ from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.scoring import batch_tokens_for
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import PAD
-from alibi_plugin.output.progress import progress
+from alibi_plugin.progress import progress
 
 _LOG_PROBS_AT_ONCE = 2**26
 

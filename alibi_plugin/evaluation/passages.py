@@ -7,8 +7,8 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.statistics import Sample
+from alibi_plugin.files import printable
 from alibi_plugin.options import EOS
-from alibi_plugin.output.files import printable
 from alibi_plugin.text.codec import TextCodec, TokenStream
 
 _BLOCKS_IN_SHORTEST = 4  # so that every target has over three quarters of its window before it
@@ -22,8 +22,8 @@ class Passages:
     """N blocks of targets from all over a text, each after the longest context."""
 
     rows: np.ndarray  # (N, longest + 1)
-    strangers: np.ndarray  # the same, from another text
-    strangers_from: str  # empty if they are from elsewhere in the same text, and so unfit for a control
+    control_rows: np.ndarray  # the same, from another text
+    control_data: str  # empty if they are from elsewhere in the same text, and so unfit for a control
     sample: Sample  # where each row ends
     has_documents: bool
     shortest: int
@@ -44,13 +44,13 @@ class Passages:
         stops = _spread(stops, -(-targets // block))
         if other is None or len(other_ids := _as_one_document(other)) < longest:
             notes.append("there is no control, since that needs another text; give --other-text")
-            strangers, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
+            control_rows, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
         else:
             origin = other.name
-            strangers = _rows(other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest)
+            control_rows = _rows(other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest)
         sample = Sample(stops - 1, len(text.ids), [end for _, end in text.documents])
         rows, note = _rows(text.ids, stops, longest), "; ".join(notes)
-        return cls(rows, strangers, printable(origin), sample, text.marks_documents, shortest, note)
+        return cls(rows, control_rows, printable(origin), sample, text.marks_documents, shortest, note)
 
     @property
     def block(self) -> int:
@@ -62,13 +62,13 @@ class Passages:
     def controls(self, length: int) -> np.ndarray:
         """As `windows`, but all that the shortest one lacks is another text."""
         near = self.windows(self.shortest)
-        return np.hstack([self._joinable(self.strangers[:, -length - 1 : -self.shortest - 1], None, near), near])
+        return np.hstack([self._joinable(self.control_rows[:, -length - 1 : -self.shortest - 1], None, near), near])
 
     def _joinable(self, foreign: np.ndarray, before: np.ndarray | None, after: np.ndarray) -> np.ndarray:
         """Two line ends in a row end a document, so none may meet where another text joins ours."""
         if not (self.has_documents and foreign.size):
             return foreign
-        foreign, word = foreign.copy(), self.strangers[self.strangers != EOS][0]
+        foreign, word = foreign.copy(), self.control_rows[self.control_rows != EOS][0]
         foreign[(foreign[:, -1] == EOS) & (after[:, 0] == EOS), -1] = word
         if before is not None:
             foreign[(foreign[:, 0] == EOS) & (before[:, -1] == EOS), 0] = word
@@ -99,7 +99,7 @@ class Passages:
         spans = self.rows[:, -self.span :]
         ends_document = ((spans[:, 1:] == EOS) & (spans[:, :-1] == EOS)).any(1) & self.has_documents
         chosen = _spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
-        span, filler = spans[chosen], self.strangers[chosen, -length - 1 : -self.span]
+        span, filler = spans[chosen], self.control_rows[chosen, -length - 1 : -self.span]
         between = self._joinable(filler[:, self.span :], span, span)
         in_its_place = self._joinable(filler[:, : self.span], None, np.hstack([between, span]))
         return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.sample[chosen]

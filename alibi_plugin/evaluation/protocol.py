@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import check_length
 
 DEFAULT_MULTIPLES = (1, 2, 4, 8, 16)
 DEFAULT_TARGETS = 2**13  # of `alibi-lm context`

@@ -13,7 +13,7 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.statistics import Sample
-from alibi_plugin.output.files import write_findings
+from alibi_plugin.files import write_findings
 
 FORMAT_VERSION = 1
 ISOLATED_FORMAT_VERSION = 2  # only for files with such rows, which release 0.1 would take for ordinary ones

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from alibi_plugin.evaluation.ranks import Ranks
+from alibi_plugin.devices import Ranks
 from alibi_plugin.evaluation.windows import Windows, plan_windows
 from alibi_plugin.network import DecodingState, Prediction, Transformer
 from alibi_plugin.options import EOS
-from alibi_plugin.output.progress import Advance
+from alibi_plugin.progress import Advance
 
 # Small batches stay in a CPU's cache, and in memory that the allocator reuses.
 _CPU_BUDGET_BYTES = 48 * 2**20
@@ -76,7 +76,7 @@ def stream_losses(
     # A rank must first read all that its tokens depend on. Each layer, and a pointer, look `length` further back.
     earliest = max(0, first - (decoder.num_layers + 1) * length)
     for part in _parts(0, earliest, batch_tokens):
-        state.skip(_inputs(decoder, ids, part)[None])
+        state.skip(_inputs(decoder, ids, part)[None], decoder.config.eos_id)
     for part in _parts(earliest, first, batch_tokens):
         decoder.predict(_inputs(decoder, ids, part)[None], state, last=1)
     for part in _parts(first, stop, batch_tokens):

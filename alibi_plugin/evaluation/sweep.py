@@ -12,22 +12,22 @@ import numpy as np
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.checkpoints.pretrained import Pretrained
-from alibi_plugin.errors import UserError, flag, out_of_memory_advice
+from alibi_plugin.devices import Ranks
+from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.adapting import adapted, chosen_cache, rope_scaling
 from alibi_plugin.evaluation.protocol import Protocol
-from alibi_plugin.evaluation.ranks import Ranks
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.scoring import batch_tokens_for, stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import Sample, bits_per_byte, exp_mean_interval, loss_by_position, perplexity
 from alibi_plugin.evaluation.windows import context_sizes
+from alibi_plugin.files import printable
+from alibi_plugin.interop.baselines import Pretrained
 from alibi_plugin.network import Transformer
 from alibi_plugin.network.packing import check_marked
-from alibi_plugin.options import UNK
-from alibi_plugin.output.files import printable
-from alibi_plugin.output.progress import progress
+from alibi_plugin.options import UNK, flag
 from alibi_plugin.positions import position_class
 from alibi_plugin.positions.rotary import Rotary
+from alibi_plugin.progress import progress
 from alibi_plugin.text.codec import TokenStream
 
 _WARM_UP_TOKENS = 1024

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import check_length
 
 
 @dataclass(frozen=True)

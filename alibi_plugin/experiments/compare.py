@@ -20,8 +20,8 @@ from alibi_plugin.evaluation.protocol import ROPE_SCALINGS
 from alibi_plugin.evaluation.results import Result, read_results, read_rows
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.experiments.processes import Command, run_commands
+from alibi_plugin.files import only_writer, sha256, write_json
 from alibi_plugin.network.variant import Variant
-from alibi_plugin.output.files import only_writer, sha256, write_json
 from alibi_plugin.positions import Position, position_class
 
 logger = logging.getLogger(__name__)

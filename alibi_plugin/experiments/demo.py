@@ -11,7 +11,7 @@ from alibi_plugin.evaluation.protocol import DEFAULT_MULTIPLES
 from alibi_plugin.evaluation.results import Result, read_results
 from alibi_plugin.experiments.budget import Budget
 from alibi_plugin.experiments.processes import Command, run_commands
-from alibi_plugin.output.files import write_json
+from alibi_plugin.files import write_json
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any
 from alibi_plugin.evaluation.context import change
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.experiments.compare import Outcome
-from alibi_plugin.output import charts
-from alibi_plugin.output.files import write_findings
-from alibi_plugin.output.tables import number, print_table
-from alibi_plugin.reporting import plots, tables
+from alibi_plugin.files import write_findings
+from alibi_plugin.reporting import charts, plots
+from alibi_plugin.reporting import columns as tables
+from alibi_plugin.reporting.tables import number, print_table
 
 _COST_PANELS = (
     ("training_tokens_per_second", "training: 1,000 tokens/s", 1e3),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import METRICS
-from alibi_plugin.output.progress import Advance, progress
+from alibi_plugin.progress import Advance, progress
 
 # Started as modules, so that they work whether or not the environment is activated.
 _MODULES = {"fairseq-train": "fairseq_cli.train", "alibi-lm": "alibi_plugin"}

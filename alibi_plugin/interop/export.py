@@ -6,12 +6,13 @@ from typing import Any
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import built_aside
 from alibi_plugin.interop.checking import GELU_TOLERANCE, TOLERANCE, compared, own_ids, sample_text
-from alibi_plugin.interop.formats import bloom, gguf, own_code
+from alibi_plugin.interop.formats import bloom, gguf
+from alibi_plugin.interop.formats import custom_code as custom_code
 from alibi_plugin.options import DEFAULT_BACKEND
-from alibi_plugin.output.files import built_aside
 
-_FORMATS: dict[str, Any] = {"transformers": own_code, "bloom": bloom, "gguf": gguf}
+_FORMATS: dict[str, Any] = {"transformers": custom_code, "bloom": bloom, "gguf": gguf}
 
 
 def export(checkpoint: Checkpoint, format: str, destination: Path) -> str:

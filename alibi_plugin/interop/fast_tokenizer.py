@@ -8,8 +8,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from alibi_plugin.errors import UserError, import_extra
 from alibi_plugin.options import BOS, EOS, PAD, SPECIALS, UNK
 from alibi_plugin.text.codec import BLANK_LINE, TextCodec
+from alibi_plugin.text.hf_tokenizer import WholeTextCodec
 from alibi_plugin.text.tokenizers import HuggingFace, Moses, SentencePiece
-from alibi_plugin.text.whole import WholeTextCodec
 
 SPACE = "▁"
 UNIGRAM, BPE = 1, 2  # SentencePiece's kinds of model,

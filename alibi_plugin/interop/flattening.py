@@ -15,8 +15,8 @@ Import = ast.Import | ast.ImportFrom
 
 def flattened(module: str, text: str, packages: set[str]) -> tuple[str, dict[str, str]]:
     """The module's `text` with relative imports, and by name the files that it needs of these `packages`."""
-    copier = _Copier(packages)
-    return copier.rewritten(module, text), copier.files
+    copying = _Copier(packages)
+    return copying.rewritten(module, text), copying.files
 
 
 def source_of(module: str) -> str:

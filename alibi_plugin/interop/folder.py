@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.checkpoints.pretrained import Repository
 from alibi_plugin.errors import import_extra
+from alibi_plugin.interop.baselines import Repository
 from alibi_plugin.interop.checking import SCORED, Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer, tokenizer_settings
 from alibi_plugin.options import BOS, PAD, VERSION

@@ -21,7 +21,7 @@ from alibi_plugin.evaluation.continuations import Answer, Request, answers
 from alibi_plugin.language_model import LanguageModel
 from alibi_plugin.network import generate
 from alibi_plugin.options import EXTRAPOLATING, SPECIALS, UNK, Decoding
-from alibi_plugin.output.progress import progress
+from alibi_plugin.progress import progress
 
 logger = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.utils import can_return_tuple
 
-from alibi_plugin.attention.backends.reference import weights_of
+from alibi_plugin.attention.backends.reference import attention_weights
 from alibi_plugin.errors import UserError
 from alibi_plugin.interop.layout import Layout, layout_of
-from alibi_plugin.network import Context, DecodingState, Layer, NetworkConfig, Prediction, Transformer
+from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SharedInputs, Transformer
 from alibi_plugin.network.loss import log_softmax
-from alibi_plugin.network.transformer import give_parts
+from alibi_plugin.network.transformer import attach_layer_positions
 from alibi_plugin.options import PAD, UNK
 from alibi_plugin.positions import Position
 
@@ -61,25 +61,25 @@ class AlibiCache(DecodingState):
     batch_select_indices = reorder_cache
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.reorder(torch.arange(len(self._authors)).repeat_interleave(repeats))
+        self.reorder(torch.arange(len(self._source_rows)).repeat_interleave(repeats))
 
     def crop(self, length: int) -> NoReturn:
         raise NotImplementedError("this model's cache can't go back; generate without an assistant")
 
 
 class AlibiLayer(GradientCheckpointingLayer, Layer):
-    """A learned bias table is an argument by itself, since reentrant checkpointing finds no tensor in a `Context`."""
+    """A learned bias table is an argument by itself, since reentrant checkpointing looks into no record."""
 
-    def __call__(self, x: Tensor, context: Any, cache: Any = None, last: int | None = None) -> Tensor:
-        return super().__call__(x, context, cache, last, context.bias and context.bias.table)
+    def __call__(self, x: Tensor, shared: Any, cache: Any = None, last: int | None = None) -> Tensor:
+        return super().__call__(x, shared, cache, last, shared.bias and shared.bias.table)
 
-    def forward(self, x: Tensor, context: Any, cache: Any = None, last: int | None = None, table: Any = None) -> Tensor:
-        context = context if table is None else replace(context, bias=replace(context.bias, table=table))
-        return super().forward(x, context, cache, last)
+    def forward(self, x: Tensor, shared: Any, cache: Any = None, last: int | None = None, table: Any = None) -> Tensor:
+        shared = shared if table is None else replace(shared, bias=replace(shared.bias, table=table))
+        return super().forward(x, shared, cache, last)
 
 
-class _MovableContext(Context):
-    def to(self, device: torch.device, **_: Any) -> Context:
+class _MovableInputs(SharedInputs):
+    def to(self, device: torch.device, **_: Any) -> SharedInputs:
         """`device_map` calls this on the arguments of each layer."""
         return _moved(self, device)
 
@@ -91,15 +91,15 @@ class AlibiDecoder(Transformer):
         super().__init__(config)
         layers = [AlibiLayer(config) for _ in self.layers]
         self.layers = nn.ModuleList(layers)
-        give_parts(self.embed_positions, (layer.self_attn for layer in layers))
+        attach_layer_positions(self.embed_positions, (layer.self_attn for layer in layers))
         self._modules.pop("output_projection", None)
         # `device_map` fills devices in this order, and fetches a module's weights only while that module is called.
         self._modules = {"embed_positions": self.embed_positions, **self._modules}
         self.embed_positions.forward = _call
 
-    def _begin(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Context]:
-        x, context = self.embed_positions(super()._begin, *args, **kwargs)
-        return x, _MovableContext(**vars(context))
+    def _begin(self, *args: Any, **kwargs: Any) -> tuple[Tensor, SharedInputs]:
+        x, shared = self.embed_positions(super()._begin, *args, **kwargs)
+        return x, _MovableInputs(**vars(shared))
 
 
 @dataclass
@@ -172,7 +172,7 @@ class AlibiModel(AlibiPreTrainedModel):
             state,
             last=head_takes if hiddens is None and weights is None else None,
             hiddens=hiddens,
-            observer=None if weights is None else lambda call: weights.append(weights_of(call).to(call.q.dtype)),
+            observer=None if weights is None else lambda call: weights.append(attention_weights(call).to(call.q.dtype)),
             embeddings=inputs_embeds,
             packed=layout.positions if layout.is_packed else None,
         )
@@ -265,7 +265,7 @@ class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
             log_probs = log_softmax(self.lm_head(prediction.features))
         else:
             log_probs = prediction.softmax(prediction.features)
-        device = prediction.copiers[0].keys.device if prediction.copiers else log_probs.device
+        device = prediction.copy_attentions[0].keys.device if prediction.copy_attentions else log_probs.device
         return replace(prediction, softmax=lambda features: log_probs.to(device)).log_probs()
 
     def _loss(self, logits: Tensor, target: Tensor, has_target: Tensor, count: Tensor | int | None) -> Tensor:

@@ -1,25 +1,21 @@
 """A plain ALiBi model in the form that BLOOM and llama.cpp share: two tables, fused projections, and GELU."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from alibi_plugin.attention.bias import geometric_slopes
-from alibi_plugin.errors import flag
 from alibi_plugin.network import Layer, NetworkConfig, Transformer
+from alibi_plugin.options import flag
 
 logger = logging.getLogger(__name__)
 
 # GELU(c·x) / c tends to ReLU(x). This c leaves about 1e-5 in a logit.
 _RELU_FACTOR = 2.0**12
 GELUS = ("gelu", "gelu_fast", "gelu_accurate")
-_NO_PLACE_FOR = (
-    *("alibi_trainable_slopes", "attention_window", "document_mask", "scalable_softmax", "pointer", "qk_norm"),
-    *("key_shift", "gated_ffn", "clip_qkv", "post_norm", "no_decoder_final_norm", "adaptive_softmax_cutoff"),
-)
 
 
 class Affine(NamedTuple):
@@ -36,16 +32,15 @@ class Block(NamedTuple):
     down: Affine
 
 
-def plain_obstacle(config: NetworkConfig) -> str | None:
-    """The first setting that such a model can't have."""
-    if config.position != "alibi":
-        return f"--position {config.position}"
-    if config.slopes not in (None, geometric_slopes(config.heads)):
-        return "--alibi-slopes"
-    for name, allowed in (("norm", ("layer",)), ("activation_fn", ("relu", *GELUS))):
-        if getattr(config, name) not in allowed:
-            return f"{flag(name)} {getattr(config, name)}"
-    return next((flag(name) for name in _NO_PLACE_FOR if getattr(config, name)), None)
+def plain_obstacle(config: NetworkConfig, format: str) -> str | None:
+    """The first setting that the format can't hold, as it is typed."""
+    if config.slopes == geometric_slopes(config.heads):
+        config = replace(config, alibi_slopes=None)
+    unknown_activation = ["activation_fn"] if config.activation_fn not in ("relu", *GELUS) else []
+    for name in config.beyond_format(format) + unknown_activation:
+        value = getattr(config, name)
+        return flag(name) if value is True else f"{flag(name)} {value}"
+    return None
 
 
 @dataclass(frozen=True)

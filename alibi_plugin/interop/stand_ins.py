@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
 from alibi_plugin.attention.call import Call
 
-REPLACED = {f"alibi_plugin.attention.{module}": __name__ for module in ("backends", "backends.native", "dropout")}
+REPLACED = {f"alibi_plugin.{module}": __name__ for module in ("attention.backends", "kernels", "network.dropout")}
 
-output_layer = SimpleNamespace(FEW_TOKENS=0, takes=lambda x, weight: False)
+output_layer = SimpleNamespace(few_logits=lambda x, weight: None)
 
 
 class Dropout(nn.Dropout):

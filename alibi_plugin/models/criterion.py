@@ -21,7 +21,7 @@ class FusedCrossEntropy(CrossEntropyCriterion):
             raise UserError("fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here")
         if not reduce:
             return super().forward(model, sample, reduce)
-        loss = model(**sample["net_input"], fused_target=sample["target"])
+        loss = model(**sample["net_input"], target=sample["target"])
         counts = {"ntokens": sample["ntokens"], "nsentences": len(sample["target"])}
         size = counts["nsentences" if self.sentence_avg else "ntokens"]
         return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}

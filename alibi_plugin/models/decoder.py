@@ -10,47 +10,31 @@ from fairseq.data import Dictionary
 from fairseq.models import FairseqIncrementalDecoder
 from torch import Tensor
 
-from alibi_plugin.attention.dropout import Dropout
-from alibi_plugin.errors import MAX_LENGTH, UserError
+from alibi_plugin.errors import UserError
 from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SelfAttention, Transformer
 from alibi_plugin.network.adaptive import AdaptiveSoftmax
+from alibi_plugin.network.config import DECLARATIONS
+from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.network.loss import log_softmax, logits_of
-from alibi_plugin.network.stock_weights import network_weights, predates_final_norm
-from alibi_plugin.options import PAD
+from alibi_plugin.network.upstream_weights import network_weights, predates_final_norm
+from alibi_plugin.options import MAX_LENGTH
 
 # What --retain-dropout-modules calls the owners of dropout.
 DROPOUT_OWNERS = {
     "TransformerDecoder": Transformer,
-    "AlibiDecoder": Transformer,
     "TransformerDecoderLayerBase": Layer,
-    "AlibiLayer": Layer,
     "MultiheadAttention": SelfAttention,
     "AdaptiveSoftmax": AdaptiveSoftmax,
-}
-_METHOD = {"position", "position_options", "alibi_slopes", "alibi_trainable_slopes"}
-_BELONGS_TO = {
-    r"^embed_positions\.|\.self_attn\.position\.": _METHOD,
-    r"\.scalable_softmax\.": {"scalable_softmax"},
-    r"^pointer\.": {"pointer"},
-    r"^pointer\.train_length$": {"tokens_per_sample"},
-    r"^layer_norm\.": {"post_norm", "no_decoder_final_norm"},
-}
-# Parts that a new run may leave out.
-_OPTIONAL = {
-    r"\.[qk]_gain$": "qk_norm",
-    r"\.key_shift\.": "key_shift",
-    r"\.fc_gated\.": "gated_ffn",
-    r"^layernorm_embedding\.": "layernorm_embedding",
 }
 
 
 class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
-    padding_idx, onnx_trace = PAD, False
+    onnx_trace = False
 
     def __init__(self, config: NetworkConfig, dictionary: Dictionary) -> None:
         super().__init__(config)
         FairseqIncrementalDecoder.init_incremental_state(self)
-        self.dictionary = dictionary
+        self.dictionary, self.padding_idx = dictionary, config.pad_id
         self._state_key = f"{self._incremental_state_id}.state"  # an ensemble's models may share one dict
         self._training_limit = config.max_target_positions
         self._own_weights: list[str] = []  # patterns
@@ -71,12 +55,15 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         features_only: bool = False,
         src_lengths: Tensor | None = None,
         return_all_hiddens: bool = False,
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """Logits. With a pointer they are the mixture's log-probabilities, which a softmax leaves as they are."""
+        target: Tensor | None = None,
+    ) -> Any:
+        """Logits and extras, or the summed loss of a `target`. With a pointer the logits are log-probabilities."""
+        if target is not None:
+            return super().forward(prev_output_tokens, target=target)
         prediction, extra = self._predict(prev_output_tokens, incremental_state, return_all_hiddens)
         if features_only:
             return prediction.features, extra
-        return prediction.log_probs() if prediction.copiers else self.output_layer(prediction.features), extra
+        return prediction.log_probs() if prediction.copy_attentions else self.output_layer(prediction.features), extra
 
     def extract_features(
         self,
@@ -103,12 +90,13 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
 
     def output_layer(self, features: Tensor) -> Tensor:
         """Logits. An adaptive softmax has none, and leaves its features to `get_normalized_probs`."""
-        features = self.from_features(features).features
+        if self.copy_heads:
+            raise UserError("a pointer or cache needs the tokens as well as the features; call the model on the tokens")
         return logits_of(features, self.output_projection) if self.adaptive_softmax is None else features
 
     def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:
-        are_logits = self.adaptive_softmax is None or self.pointer is not None or self.neural_cache is not None
-        normalised = log_softmax(net_output[0]) if are_logits else self.log_probs(net_output[0])
+        are_logits = self.adaptive_softmax is None or self.copy_heads
+        normalised = log_softmax(net_output[0]) if are_logits else self._softmax(net_output[0])
         return normalised if log_probs else normalised.exp()
 
     def reorder_incremental_state(self, incremental_state: dict[str, Any], new_order: Tensor) -> None:
@@ -136,10 +124,9 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
     @contextmanager
     def keeping_own_weights(self, changed: Collection[str]) -> Iterator[None]:
         """For loading a checkpoint whose `changed` settings differ. What belongs to those is not taken from it."""
-        self._own_weights = [pattern for pattern, settings in _BELONGS_TO.items() if settings & set(changed)]
-        self._own_weights += [
-            each for each, part in _OPTIONAL.items() if part in changed and not vars(self.config)[part]
-        ]
+        switched_off = [name for name in changed if name in DECLARATIONS and not getattr(self.config, name)]
+        patterns = [DECLARATIONS[name].renews for name in changed if name in DECLARATIONS]
+        self._own_weights = list(filter(None, patterns + [DECLARATIONS[name].adds for name in switched_off]))
         try:
             yield
         finally:

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from alibi_plugin.attention.dropout import Dropout
+from alibi_plugin.kernels.common import is_free_to_read
 from alibi_plugin.network.config import NetworkConfig
+from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.network.loss import Choice, log_softmax
 from alibi_plugin.options import PAD
 
@@ -26,16 +27,18 @@ class AdaptiveInput(nn.Module):
             size = int(config.input_width // config.adaptive_input_factor**band)
             bands.append((nn.Embedding(stop - start, size, None if band else PAD), nn.Linear(size, self.width, False)))
         for words, projection in bands:
-            draw_embedding(words)
+            draw_embedding(words, PAD)
             nn.init.xavier_uniform_(projection.weight)
         self.embeddings: Any = nn.ModuleList(nn.Sequential(*band) for band in bands)
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embeddings[0][0].weight.new_zeros(*tokens.shape, self.width)
         for embedding, (start, stop) in zip(self.embeddings, pairwise(self.edges), strict=True):
-            places = ((start <= tokens) & (tokens < stop)).nonzero(as_tuple=True)
-            if len(places[0]):
-                x[places] = embedding(tokens[places] - start).to(x.dtype)
+            is_in_band = (start <= tokens) & (tokens < stop)
+            if not is_free_to_read(tokens):  # choosing the band's tokens would make the host wait
+                x = embedding((tokens - start) * is_in_band).to(x.dtype).where(is_in_band[..., None], x)
+            elif is_in_band.any():
+                x[is_in_band] = embedding(tokens[is_in_band] - start).to(x.dtype)
         return x
 
 
@@ -67,13 +70,18 @@ class AdaptiveSoftmax(nn.Module):
             nn.Linear(size, self.edges[band] - self.edges[band - 1], False) if words is None else _Tied(words),
         )
 
-    def choices(self, features: Tensor, target: Tensor) -> Iterator[Choice]:
+    def band_sizes(self, target: Tensor) -> list[Tensor]:
+        """How many of the targets each tail has."""
+        return [((start <= target) & (target < stop)).sum() for start, stop in pairwise(self.edges)]
+
+    def choices(self, features: Tensor, target: Tensor, band_sizes: list[int] | None = None) -> Iterator[Choice]:
         """The softmaxes that lead to (N,) targets from (N, C) features."""
-        band = torch.bucketize(target, target.new_tensor(self.edges[:-1]), right=True) - 1  # −1 for frequent words
+        band = sum((target >= edge for edge in self.edges[:-1]), torch.full_like(target, -1))  # −1 for frequent words
         yield Choice(features, self.head.weight, torch.where(band < 0, target, self.edges[0] + band), slice(None))
-        for index, (project, dropout, words) in enumerate(self.tail):
-            tokens = (band == index).nonzero().squeeze(1)
-            yield Choice(dropout(project(features[tokens])), words.weight, target[tokens] - self.edges[index], tokens)
+        sizes = [int(size) for size in self.band_sizes(target)] if band_sizes is None else band_sizes
+        _, *bands = band.argsort(stable=True).split([len(target) - sum(sizes), *sizes])
+        for (project, dropout, words), start, tokens in zip(self.tail, self.edges, bands, strict=False):
+            yield Choice(dropout(project(features[tokens])), words.weight, target[tokens] - start, tokens)
 
     def log_probs(self, features: Tensor) -> Tensor:
         """(…, C) → (…, V)."""
@@ -88,9 +96,9 @@ class AdaptiveSoftmax(nn.Module):
         return [each and F.linear(each.x, each.weight) for each in choices], [each and each.target for each in choices]
 
 
-def draw_embedding(embedding: nn.Embedding) -> None:
+def draw_embedding(embedding: nn.Embedding, pad_id: int) -> None:
     with torch.no_grad():
-        embedding.weight.normal_(std=embedding.embedding_dim**-0.5)[PAD : PAD + 1] = 0
+        embedding.weight.normal_(std=embedding.embedding_dim**-0.5)[pad_id : pad_id + 1] = 0
 
 
 class _Tied(nn.Module):

@@ -1,20 +1,21 @@
-"""A network's settings. They have the names of fairseq-train's flags, so a checkpoint's need no translating."""
+"""A network's settings, each declared once. They have the names of fairseq-train's flags."""
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import MISSING, dataclass, field, fields
+from enum import Enum
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alibi_plugin.attention.backends import backend_names
-from alibi_plugin.errors import UserError, flag
-from alibi_plugin.options import BOS, DEFAULT_BACKEND, EOS
-from alibi_plugin.positions import Position, PositionSettings, position_class
-from alibi_plugin.positions.options import parse_options
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import BOS, DEFAULT_BACKEND, EOS, PAD, flag
+from alibi_plugin.positions import POSITIONS, Position, PositionSettings, position_class
+from alibi_plugin.positions.base import parse_options
 
 ARCHITECTURE = "transformer_lm_alibi"  # its name in fairseq, and the start of each named size's
 
@@ -30,71 +31,89 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 NORMS: dict[str, Callable[..., nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
 NORM_EPSILON = 1e-5
 
-# The settings that do not decide what given weights compute. The first three do not even change the training.
-WITHOUT_EFFECT = {"attention_backend", "checkpoint_activations", "offload_activations"}
-HOW_TO_TRAIN = WITHOUT_EFFECT | {"tokens_per_sample", "max_target_positions", "decoder_layerdrop", "quant_noise_pq"}
-HOW_TO_TRAIN |= {"dropout", "attention_dropout", "activation_dropout", "adaptive_softmax_dropout"}
+_PLAIN = ("bloom", "gguf")
+_METHOD_WEIGHTS = r"^embed_positions\.|\.self_attn\.position\."
+
+
+class Role(Enum):
+    MODEL = "decides what given weights compute, so a run can't change it"
+    TRAINING = "a run may change it"
+    SPEED = "a run may change it, and no result depends on it"
+    DICTIONARY = "follows from the dictionary, and has no flag"
+
+
+class Declaration(NamedTuple):
+    help: str | None = None  # of its flag; None where fairseq's own transformer_lm has that flag
+    role: Role = Role.MODEL
+    formats: tuple[str, ...] = ()  # the exports that hold other values than the default, besides `transformers`
+    in_name: bool = False  # a switch that results name, as in alibi+pointer
+    renews: str | None = None  # a pattern for the weights that start afresh if a new run changes the setting
+    adds: str | None = None  # a pattern for the weights of a switch, which a new run may switch off
+
+
+def setting(default: Any, help: str | None = None, **facts: Any) -> Any:
+    return field(default=default, metadata={"declaration": Declaration(help, **facts)})
 
 
 @dataclass(frozen=True)
 class NetworkConfig:
-    """`fairseq-train --arch transformer_lm_alibi --help` describes the fields."""
+    vocabulary: int = setting(MISSING, role=Role.DICTIONARY)
+    output_vocabulary: int | None = setting(None, role=Role.DICTIONARY)  # if only the commonest words are predicted
+    fillers: tuple[int, ...] = setting((), role=Role.DICTIONARY)  # ids that only round the vocabulary's size up
+    bos_id: int | None = setting(BOS, role=Role.DICTIONARY)
+    pad_id: int = setting(PAD, role=Role.DICTIONARY)  # −1 for a vocabulary that has no id to spare
+    eos_id: int = setting(EOS, role=Role.DICTIONARY)  # a text follows it
+    tokens_per_sample: int = setting(1024, role=Role.TRAINING, renews=r"^pointer\.train_length$")
+    max_target_positions: int | None = setting(None, role=Role.TRAINING)
+    add_bos_token: bool = setting(False, formats=_PLAIN)
 
-    NOT_FLAGS: ClassVar = ("vocabulary", "output_vocabulary", "fillers")
+    decoder_layers: int = setting(6, formats=_PLAIN)
+    decoder_embed_dim: int = setting(512, formats=_PLAIN)
+    decoder_ffn_embed_dim: int = setting(2048, formats=_PLAIN)
+    decoder_attention_heads: int = setting(8, formats=_PLAIN)
+    kv_heads: int | None = setting(None, "key and value heads, each for a group of heads", formats=_PLAIN)
+    activation_fn: str = setting("relu", f"of the feed-forward blocks: {', '.join(ACTIVATIONS)}", formats=_PLAIN)
+    norm: str = setting("layer", f"kind of normalisation: {', '.join(NORMS)}")
+    norm_epsilon: float = setting(NORM_EPSILON, "added to the variance in each normalisation", formats=_PLAIN)
+    clip_qkv: float | None = setting(None, "clamp queries, keys and values to ± this, as some MPT models do")
+    post_norm: bool = setting(False, "normalise after each block instead of before it", renews=r"^layer_norm\.")
+    no_decoder_final_norm: bool = setting(False, renews=r"^layer_norm\.")
 
-    vocabulary: int
-    output_vocabulary: int | None = None  # if only the commonest words are predicted
-    fillers: tuple[int, ...] = ()  # ids that only round the vocabulary's size up
-    tokens_per_sample: int = 1024
-    max_target_positions: int | None = None
-    add_bos_token: bool = False
+    position: str = setting("alibi", f"position method: {', '.join(POSITIONS)}", renews=_METHOD_WEIGHTS)
+    position_options: str | None = setting(None, "the method's own settings, as key=value,…", renews=_METHOD_WEIGHTS)
+    alibi_slopes: str | None = setting(None, "one slope for each head, as in 0.5,0.25", renews=_METHOD_WEIGHTS)
+    alibi_trainable_slopes: bool = setting(False, "learn the slopes", renews=_METHOD_WEIGHTS)
+    attention_window: int | None = setting(None, "each token sees this many, itself included (0: all)")
+    attention_backend: str = setting(DEFAULT_BACKEND, f"one of {', '.join(backend_names())}", role=Role.SPEED)
 
-    decoder_layers: int = 6
-    decoder_embed_dim: int = 512
-    decoder_ffn_embed_dim: int = 2048
-    decoder_attention_heads: int = 8
-    kv_heads: int | None = None
-    qk_norm: bool = False
-    key_shift: bool = False
-    gated_ffn: bool = False
-    activation_fn: str = "relu"
-    norm: str = "layer"
-    norm_epsilon: float = NORM_EPSILON
-    clip_qkv: float | None = None
-    post_norm: bool = False
-    no_decoder_final_norm: bool = False
+    key_shift: bool = setting(False, "mix the previous token's key into each key", in_name=True, adds=r"\.key_shift\.")
+    qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys", in_name=True, adds=r"\.[qk]_gain$")
+    scalable_softmax: bool = setting(False, "multiply scores by s × ln(keys)", in_name=True, renews=r"\.scalable_soft")
+    pointer: bool = setting(False, "add a head that copies tokens from the context", in_name=True, renews=r"^pointer\.")
+    gated_ffn: bool = setting(False, "gated feed-forward blocks (SwiGLU with silu)", in_name=True, adds=r"\.fc_gated\.")
+    document_mask: bool = setting(False, "see only the own document; needs prepare --mark-documents", in_name=True)
 
-    position: str = "alibi"
-    position_options: str | None = None
-    alibi_slopes: str | None = None
-    alibi_trainable_slopes: bool = False
-    attention_window: int | None = None
-    attention_backend: str = DEFAULT_BACKEND
-    document_mask: bool = False
-    scalable_softmax: bool = False
-    pointer: bool = False
+    decoder_input_dim: int | None = setting(None, "input embedding width (default: the model's)", formats=_PLAIN)
+    decoder_output_dim: int | None = setting(None, "output embedding width (default: the model's)", formats=_PLAIN)
+    no_scale_embedding: bool = setting(False, formats=_PLAIN)
+    layernorm_embedding: bool = setting(False, formats=_PLAIN, adds=r"^layernorm_embedding\.")
+    share_decoder_input_output_embed: bool = setting(False, formats=_PLAIN)
+    adaptive_input: bool = setting(False, formats=_PLAIN)
+    adaptive_input_cutoff: str | None = setting(None, formats=_PLAIN)
+    adaptive_input_factor: float = setting(4, formats=_PLAIN)
+    adaptive_softmax_cutoff: str | None = setting(None)
+    adaptive_softmax_factor: float = setting(4, formats=_PLAIN)
+    tie_adaptive_weights: bool = setting(False)
+    tie_adaptive_proj: bool = setting(False, formats=_PLAIN)
 
-    decoder_input_dim: int | None = None
-    decoder_output_dim: int | None = None
-    no_scale_embedding: bool = False
-    layernorm_embedding: bool = False
-    share_decoder_input_output_embed: bool = False
-    adaptive_input: bool = False
-    adaptive_input_cutoff: str | None = None
-    adaptive_input_factor: float = 4
-    adaptive_softmax_cutoff: str | None = None
-    adaptive_softmax_factor: float = 4
-    tie_adaptive_weights: bool = False
-    tie_adaptive_proj: bool = False
-
-    dropout: float = 0.1
-    attention_dropout: float = 0.0
-    activation_dropout: float = 0.0
-    adaptive_softmax_dropout: float = 0.0
-    decoder_layerdrop: float = 0.0
-    quant_noise_pq: float = 0.0  # adds a projection of the embeddings; the noise itself is fairseq's
-    checkpoint_activations: bool = False
-    offload_activations: bool = False
+    dropout: float = setting(0.1, role=Role.TRAINING)
+    attention_dropout: float = setting(0.0, role=Role.TRAINING)
+    activation_dropout: float = setting(0.0, role=Role.TRAINING)
+    adaptive_softmax_dropout: float = setting(0.0, role=Role.TRAINING)
+    decoder_layerdrop: float = setting(0.0, role=Role.TRAINING)
+    quant_noise_pq: float = setting(0.0, role=Role.TRAINING)  # adds a projection; the noise itself is fairseq's
+    checkpoint_activations: bool = setting(False, role=Role.SPEED)
+    offload_activations: bool = setting(False, role=Role.SPEED)
 
     def __post_init__(self) -> None:
         self._check_choices()
@@ -107,8 +126,7 @@ class NetworkConfig:
     @classmethod
     def from_flags(cls, flags: Mapping[str, Any], symbols: list[str], **changes: Any) -> "NetworkConfig":
         """From fairseq's model settings and dictionary. A flag that they lack has its default."""
-        values = {each.name: flags[each.name] for each in fields(cls) if flags.get(each.name) is not None}
-        values = {name: value for name, value in values.items() if name not in cls.NOT_FLAGS}
+        values = {name: flags[name] for name in FLAGS if flags.get(name) is not None}
         values["activation_fn"] = str(values.get("activation_fn", cls.activation_fn))  # fairseq's is an enum
         values["activation_dropout"] = flags.get("activation_dropout") or flags.get("relu_dropout") or 0.0
         values["attention_window"] = flags.get("attention_window") or None
@@ -138,7 +156,7 @@ class NetworkConfig:
     @property
     def start_token(self) -> int:
         """What a text follows."""
-        return BOS if self.add_bos_token else EOS
+        return self.bos_id if self.add_bos_token and self.bos_id is not None else self.eos_id
 
     @property
     def slopes(self) -> tuple[float, ...] | None:
@@ -147,21 +165,34 @@ class NetworkConfig:
         except ValueError:
             raise UserError(f"--alibi-slopes wants numbers such as 0.5,0.25, not {self.alibi_slopes!r}") from None
 
-    def spelt_out(self) -> dict[str, Any]:
+    def canonical(self) -> dict[str, Any]:
         """The flags, with one spelling for each meaning."""
         implied: dict[str, Any] = {"kv_heads": self.key_heads, "alibi_slopes": self.slopes}
         implied |= {"decoder_input_dim": self.input_width, "decoder_output_dim": self.output_width}
         options = parse_options(position_class(self.position).Options, self.position_options)
         implied["position_options"] = options and vars(options)
-        return {name: value for name, value in vars(self).items() if name not in self.NOT_FLAGS} | implied
+        return {name: getattr(self, name) for name in FLAGS} | implied
+
+    def beyond_format(self, format: str) -> list[str]:
+        """The settings that this export format is not declared to hold, and that are not at their defaults."""
+        others = (name for name in settings_with(Role.MODEL) if format not in DECLARATIONS[name].formats)
+        return [name for name in others if getattr(self, name) != getattr(NetworkConfig, name)]
 
     def new_norm(self) -> nn.Module:
         return NORMS[self.norm](self.width, eps=self.norm_epsilon)
 
     def new_position(self) -> Position:
         length = self.max_target_positions or self.tokens_per_sample + int(self.add_bos_token)
-        own = (self.slopes, self.alibi_trainable_slopes, self.position_options)
-        return position_class(self.position)(PositionSettings(self.heads, self.width, length, *own))
+        settings = PositionSettings(
+            heads=self.heads,
+            width=self.width,
+            length=length,
+            slopes=self.slopes,
+            trainable_slopes=self.alibi_trainable_slopes,
+            options=self.position_options,
+            layers=self.decoder_layers,
+        )
+        return position_class(self.position)(settings)
 
     def band_edges(self, name: str) -> list[int]:
         """0, the cut-offs in the field `name`, and the vocabulary's size."""
@@ -220,3 +251,14 @@ class NetworkConfig:
             raise UserError("tied embeddings need equal --decoder-input-dim and --decoder-output-dim")
         if self.tie_adaptive_weights and self.input_width != self.width:
             raise UserError("--tie-adaptive-weights needs a --decoder-input-dim equal to --decoder-embed-dim")
+
+
+DECLARATIONS: dict[str, Declaration] = {each.name: each.metadata["declaration"] for each in fields(NetworkConfig)}
+
+
+def settings_with(*roles: Role) -> list[str]:
+    return [name for name, declared in DECLARATIONS.items() if declared.role in roles]
+
+
+FLAGS = settings_with(Role.MODEL, Role.TRAINING, Role.SPEED)
+CHANGEABLE = set(settings_with(Role.TRAINING, Role.SPEED))

@@ -12,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from alibi_plugin.attention import Bias, Call, KeyValueCache
-from alibi_plugin.attention.dropout import Dropout
+from alibi_plugin.attention import Bias, Call
+from alibi_plugin.attention.cache import KeyValueCache
 from alibi_plugin.attention.functional import run_attention
 from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
-from alibi_plugin.positions import LayerPosition, Place, Position
-from alibi_plugin.positions.applying import placed, rotated, shared_bias
+from alibi_plugin.network.dropout import Dropout
+from alibi_plugin.positions import LayerPosition, Position, TokenPositions
+from alibi_plugin.positions.applying import apply_layer_position, apply_rotation, shared_bias
 from alibi_plugin.positions.scalable import ScalableSoftmax
 
 # Outside training, the feed-forward block takes this many hidden values at a time.
@@ -27,7 +28,7 @@ Observer = Callable[[Call], None]
 
 
 @dataclass(frozen=True)
-class Context:
+class SharedInputs:
     """What all layers share in one forward pass."""
 
     method: Position
@@ -35,7 +36,7 @@ class Context:
     positions: Tensor  # (B, T): how many real tokens precede each, in its own document if those are masked
     start: int = 0  # how many tokens came before these, padding included
     padding: Tensor | None = None  # (B, start + T)
-    window: int | None = None
+    window: int | None = None  # narrows each layer's own
     prefix: int = 0
     observer: Observer | None = None  # is shown each layer's call of attention
     documents: Tensor | None = None  # (B, S)
@@ -44,10 +45,15 @@ class Context:
     @classmethod
     def whole(
         cls, method: Position, x: Tensor, window: int | None = None, prefix: int = 0, observer: Observer | None = None
-    ) -> "Context":
+    ) -> "SharedInputs":
         """For (B, T, C) inputs with no padding and no earlier tokens."""
         positions = torch.arange(x.size(1), device=x.device).expand(len(x), -1)
-        return cls(method, shared_bias(method, x.size(1), x), positions, 0, None, window, prefix, observer)
+        bias = shared_bias(method, x.size(1), x)
+        return cls(method=method, bias=bias, positions=positions, window=window, prefix=prefix, observer=observer)
+
+
+def narrowest(*windows: int | None) -> int | None:
+    return min(filter(None, windows), default=None)
 
 
 def visible_keys(start: int, time: int, window: int | None) -> int:
@@ -59,7 +65,7 @@ class SelfAttention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
         width, self.head_size, self.backend = config.width, config.width // config.heads, config.attention_backend
-        self.clip = config.clip_qkv
+        self.clip, self.window = config.clip_qkv, config.attention_window
         self.k_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.v_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.q_proj = nn.Linear(width, width)
@@ -76,28 +82,37 @@ class SelfAttention(nn.Module):
         self.position: LayerPosition | None = None  # see Position.for_layer
 
     def forward(
-        self, x: Tensor, context: Context, cache: KeyValueCache | None = None, last: int | None = None
+        self, x: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None = None, last: int | None = None
     ) -> Tensor:
         """(B, T, C) → (B, last, C)."""
-        last = last or x.size(1)
+        last, window = last or x.size(1), narrowest(self.window, shared.window)
         q = self._heads(self.q_proj(_tail(x, last) if self.position is None else x))
         k, v = self._heads(self.k_proj(x)), self._heads(self.v_proj(x))
         if self.key_shift is not None:
-            k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], context, cache)
+            k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], shared, kv_cache)
         if self.q_gain is not None and self.k_gain is not None:
             q, k = _normalised(q, self.q_gain), _normalised(k, self.k_gain)
-        place = Place(context.positions, visible_keys(context.start, x.size(1), context.window), cache, context.window)
-        q, k, bias = self._with_position(x, q, k, context, place, last)
+        keys = visible_keys(shared.start, x.size(1), window)
+        place = TokenPositions(shared.positions, keys, kv_cache, window)
+        q, k, bias = self._with_position(x, q, k, shared, place, last)
         if self.scalable_softmax is not None:
             q, bias = self.scalable_softmax(q, bias, _tail(place.visible, last))
-        if cache is not None:
-            k, v = cache.extend(k, v, context.window)
-        padding = None if context.padding is None else _tail(context.padding, k.size(2))
-        key_norm = None if cache is None else cache.key_norm
-        dropout, documents = self.dropout.active_rate, context.documents
-        call = Call(q, k, v, bias, context.window, padding, dropout, key_norm, context.prefix, documents=documents)
-        if context.observer is not None:
-            context.observer(call)
+        if kv_cache is not None:
+            k, v = kv_cache.extend(k, v, window)
+        call = Call(
+            q,
+            k,
+            v,
+            bias=bias,
+            window=window,
+            padding=None if shared.padding is None else _tail(shared.padding, keys),
+            dropout=self.dropout.active_rate,
+            key_norm=None if kv_cache is None else kv_cache.key_norm,
+            prefix=shared.prefix,
+            documents=None if shared.documents is None else _tail(shared.documents, keys),
+        )
+        if shared.observer is not None:
+            shared.observer(call)
         return self.out_proj(run_attention(call, self.backend).transpose(1, 2).flatten(2))
 
     def _heads(self, x: Tensor) -> Tensor:
@@ -105,13 +120,13 @@ class SelfAttention(nn.Module):
         return x.unflatten(-1, (-1, self.head_size)).transpose(1, 2)  # (B, heads, T, D)
 
     def _with_position(
-        self, x: Tensor, q: Tensor, k: Tensor, context: Context, place: Place, last: int
+        self, x: Tensor, q: Tensor, k: Tensor, shared: SharedInputs, place: TokenPositions, last: int
     ) -> tuple[Tensor, Tensor, Bias | None]:
         if self.position is None:
-            real = None if context.padding is None else context.row_positions
-            q = rotated(context.method, q, context.start + x.size(1) - last, real)
-            return q, rotated(context.method, k, context.start, real), context.bias
-        q, k, bias = placed(self.position, x, q, k, place)
+            real = None if shared.padding is None else shared.row_positions
+            q = apply_rotation(shared.method, q, shared.start + x.size(1) - last, real)
+            return q, apply_rotation(shared.method, k, shared.start, real), shared.bias
+        q, k, bias = apply_layer_position(self.position, x, q, k, place)
         if bias is not None and bias.multiplier is not None:
             bias = replace(bias, multiplier=_tail(bias.multiplier, last, dim=2))
         return _tail(q, last, dim=2), k, bias
@@ -130,18 +145,18 @@ class Layer(nn.Module):
         self.dropout, self.activation_dropout = Dropout(config.dropout), Dropout(config.activation_dropout)
 
     def forward(
-        self, x: Tensor, context: Context, cache: KeyValueCache | None = None, last: int | None = None
+        self, x: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None = None, last: int | None = None
     ) -> Tensor:
         """(B, T, C) → (B, last, C)."""
         offload = self.config.offload_activations
-        if not ((offload or self.config.checkpoint_activations) and torch.is_grad_enabled() and cache is None):
-            return self._blocks(x, context, cache, last)
+        if not ((offload or self.config.checkpoint_activations) and torch.is_grad_enabled() and kv_cache is None):
+            return self._blocks(x, shared, kv_cache, last)
         with torch.autograd.graph.save_on_cpu(pin_memory=x.is_cuda) if offload else nullcontext():
-            return checkpoint(self._blocks, x, context, None, last, use_reentrant=False)
+            return checkpoint(self._blocks, x, shared, None, last, use_reentrant=False)
 
-    def _blocks(self, x: Tensor, context: Context, cache: KeyValueCache | None, last: int | None) -> Tensor:
+    def _blocks(self, x: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None, last: int | None) -> Tensor:
         post_norm = self.config.post_norm
-        attended = self.self_attn(x if post_norm else self.self_attn_layer_norm(x), context, cache, last)
+        attended = self.self_attn(x if post_norm else self.self_attn_layer_norm(x), shared, kv_cache, last)
         x = _tail(x, attended.size(1)) + self.dropout(attended)
         x = self.self_attn_layer_norm(x) if post_norm else x
         rows = max(1, _FEED_FORWARD_ELEMENTS.get(x.device.type, 2**21) // self.config.decoder_ffn_embed_dim)
@@ -159,14 +174,14 @@ class Layer(nn.Module):
         return self.final_layer_norm(x) if self.config.post_norm else x
 
 
-def _shifted(k: Tensor, share: Tensor, context: Context, cache: KeyValueCache | None) -> Tensor:
+def _shifted(k: Tensor, share: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None) -> Tensor:
     """Mixes a `share` of the previous token's key into each, so that one layer can find what followed a token."""
-    time, padding = k.size(2), context.padding
+    time, padding = k.size(2), shared.padding
     own = k if padding is None else k.masked_fill(padding[:, None, -time:, None], 0)
-    recent = own if cache is None else cache.slots["unshifted keys"].extend(own, window=2)
+    recent = own if kv_cache is None else kv_cache.slots["unshifted keys"].extend(own, window=2)
     previous = F.pad(recent[:, :, :-1], (0, 0, time + 1 - recent.size(2), 0))
-    if context.documents is not None:
-        previous = previous.masked_fill(context.positions[:, None, :, None] == 0, 0)
+    if shared.documents is not None:
+        previous = previous.masked_fill(shared.positions[:, None, :, None] == 0, 0)
     return torch.lerp(k, previous, share)
 
 

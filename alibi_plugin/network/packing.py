@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import EOS
 
 
 class Packing(NamedTuple):
@@ -22,12 +21,13 @@ class Packing(NamedTuple):
     earlier_first: Tensor  # (B, 1): the last of the earlier tokens' `firsts`
 
     @classmethod
-    def of(cls, tokens: Tensor, before: "Packing | None") -> "Packing":
-        ends, none = tokens == EOS, tokens.new_zeros(len(tokens), 1)
+    def of(cls, ends: Tensor, before: "Packing | None") -> "Packing":
+        """From (B, T) that are true at each </s>."""
+        none = ends.new_zeros(len(ends), 1, dtype=torch.int64)
         start = before.start + before.firsts.size(1) if before else 0
         earlier_first, ended = (before.firsts[:, -1:], before.ends_line) if before else (none, none.bool())
         begins = ends & torch.cat([ended, ends[:, :-1]], dim=1)
-        firsts = torch.where(begins, _places(start, tokens), earlier_first).cummax(1).values
+        firsts = torch.where(begins, _places(start, ends), earlier_first).cummax(1).values
         return cls(start, firsts, ends[:, -1:], earlier_first)
 
     @property

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.attention.bias import distances
-from alibi_plugin.options import PAD
 
 _WIDTH = 64
 _INITIAL_SHARPNESS = 15.0
@@ -30,10 +29,11 @@ class Past(NamedTuple):
     tokens: Tensor  # (B, S)
     documents: Tensor | None  # (B, S)
     window: int | None
+    pad_id: int
 
 
 @dataclass(frozen=True)
-class Copier:
+class CopyAttention:
     """For each of T queries, a softmax over the earlier positions. Each votes for the token that came after it."""
 
     keys: Tensor  # (B, S, width) unit vectors. The last T are the queries too.
@@ -58,7 +58,7 @@ class Copier:
 
         def by_word(weights: Tensor, followers: Tensor, rows: slice) -> Tensor:
             totals = weights.new_zeros(*weights.shape[:2], vocabulary)
-            return totals.scatter_add(2, followers[:, None].expand_as(weights), weights)
+            return totals.scatter_add(2, followers.clamp(min=0)[:, None].expand_as(weights), weights)
 
         return self._in_blocks(by_word)
 
@@ -79,7 +79,7 @@ class Copier:
         earlier = self.keys.size(1) - self.time
         queries = slice(earlier + rows.start, earlier + rows.stop)
         keys = slice(max(0, queries.start + 1 - (self.past.window or queries.stop)), queries.stop)
-        followers = F.pad(self.past.tokens[:, keys][:, 1:], (0, 1), value=PAD)
+        followers = F.pad(self.past.tokens[:, keys][:, 1:], (0, 1), value=self.past.pad_id)
         scores = self._scores(queries, keys, followers)
         sentinel = None if self.sentinel is None else self.sentinel[:, rows, None]
         peak = scores.detach().amax(2, keepdim=True)
@@ -94,12 +94,12 @@ class Copier:
 
     def _scores(self, queries: slice, keys: slice, followers: Tensor) -> Tensor:
         """(B, queries, keys), with −∞ where a query may not point."""
-        tokens, documents, window = self.past
+        tokens, documents, window, pad_id = self.past
         distance = distances(queries, keys, tokens.device)
         # The crowd of candidates grows with the input. Without this, it would drown the sentinel and the near ones.
         lowered = (distance.to(self.keys.dtype) / self.train_length).clamp_(min=1).log_()
         lowered.masked_fill_((distance < 1) | (distance >= (window or math.inf)), math.inf)
-        hidden = ((tokens[:, keys] == PAD) | (followers == PAD))[:, None]
+        hidden = ((tokens[:, keys] == pad_id) | (followers == pad_id))[:, None]
         if documents is not None:
             hidden = hidden | (documents[:, queries, None] != documents[:, None, keys])
         with torch.autocast(tokens.device.type, enabled=False):
@@ -121,11 +121,11 @@ class Pointer(nn.Module):
         # Saved with the weights, since a command's --tokens-per-sample may be the length to score at.
         self.register_buffer("train_length", torch.tensor(train_length))
 
-    def forward(self, features: Tensor, time: int, past: Past, remember: Remember) -> Copier:
+    def forward(self, features: Tensor, time: int, past: Past, remember: Remember) -> CopyAttention:
         keys = remember(_unit(self.projection(features)))
         sentinel = self.sentinel(features[:, -time:])[..., 0].to(keys.dtype)
         sharpness = _INITIAL_SHARPNESS * self.log_sharpness.to(keys.dtype).exp()
-        return Copier(keys, time, past, sharpness, self.train_length, sentinel)
+        return CopyAttention(keys, time, past, sharpness, self.train_length, sentinel)
 
 
 @dataclass(frozen=True)
@@ -134,8 +134,8 @@ class NeuralCache:
     share: float
     train_length: int
 
-    def __call__(self, features: Tensor, time: int, past: Past, remember: Remember) -> Copier:
-        return Copier(remember(_unit(features)), time, past, self.sharpness, self.train_length, share=self.share)
+    def __call__(self, features: Tensor, time: int, past: Past, remember: Remember) -> CopyAttention:
+        return CopyAttention(remember(_unit(features)), time, past, self.sharpness, self.train_length, share=self.share)
 
 
 def _unit(x: Tensor) -> Tensor:

@@ -11,14 +11,14 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.network.transformer import Transformer
-from alibi_plugin.options import BOS, EOS, PAD, Decoding
+from alibi_plugin.options import Decoding
 
 _PROMPT_TOKENS_AT_ONCE = 2**13
 
 
 @torch.inference_mode()
 def generate(
-    decoder: Transformer,
+    network: Transformer,
     prompts: list[list[int]],
     decoding: Decoding,
     end: int | None = None,
@@ -29,11 +29,11 @@ def generate(
     `seeds` has one for each prompt, in place of the seed of `decoding`.
     """
     seeds = seeds or [decoding.seed] * len(prompts)
-    decoder.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
-    ends = [EOS] * decoding.stop_at_newline + ([] if end is None else [end])
+    network.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
+    ends = [network.config.eos_id] * decoding.stop_at_newline + ([] if end is None else [end])
     generated: dict[int, list[int]] = {}
     for rows in _alike_in_length(prompts, decoding.max_new_tokens):
-        batch = _generate_batch(decoder, [prompts[row] for row in rows], decoding, ends, [seeds[row] for row in rows])
+        batch = _generate_batch(network, [prompts[row] for row in rows], decoding, ends, [seeds[row] for row in rows])
         generated.update(zip(rows, batch, strict=True))
     return [generated[row] for row in range(len(prompts))]
 
@@ -51,39 +51,40 @@ def _alike_in_length(prompts: list[list[int]], new_tokens: int) -> Iterator[list
 
 
 def _generate_batch(
-    decoder: Transformer, prompts: list[list[int]], decoding: Decoding, ends: list[int], seeds: list[int]
+    network: Transformer, prompts: list[list[int]], decoding: Decoding, ends: list[int], seeds: list[int]
 ) -> list[list[int]]:
-    state = DecodingState(decoder.num_layers, len(prompts))
-    prediction = _read_prompts(decoder, prompts, state)
-    search = _Search(decoder, decoding, ends, seeds)
+    state = DecodingState(network.num_layers, len(prompts))
+    prediction = _read_prompts(network, prompts, state)
+    search = _Search(network, decoding, ends, seeds)
     for step in range(decoding.max_new_tokens):
         parents, tokens = search.step(search.log_probs(prediction))
         if step + 1 == decoding.max_new_tokens or (ends and search.finished.all()):
             break
         if decoding.beam > 1:
             state.reorder(parents)
-        prediction = decoder.predict(tokens[:, None], state)
+        prediction = network.predict(tokens[:, None], state)
     return search.best()
 
 
-def _read_prompts(decoder: Transformer, prompts: list[list[int]], state: DecodingState) -> Prediction:
+def _read_prompts(network: Transformer, prompts: list[list[int]], state: DecodingState) -> Prediction:
     """What follows each prompt's last token. Padding goes on the left, so that all end together."""
-    rows = [torch.tensor([decoder.config.start_token, *prompt], device=decoder.device) for prompt in prompts]
-    tokens = pad_sequence(rows, batch_first=True, padding_value=PAD, padding_side="left")
+    rows = [torch.tensor([network.config.start_token, *prompt], device=network.device) for prompt in prompts]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=network.config.pad_id, padding_side="left")
     for part in tokens.split(max(1, _PROMPT_TOKENS_AT_ONCE // len(rows)), dim=1):
-        prediction = decoder.predict(part, state, last=1)
+        prediction = network.predict(part, state, last=1)
     return prediction
 
 
 class _Search:
     """Rows are prompts at first, and then prompts × beams."""
 
-    def __init__(self, decoder: Transformer, decoding: Decoding, ends: list[int], seeds: list[int]) -> None:
+    def __init__(self, network: Transformer, decoding: Decoding, ends: list[int], seeds: list[int]) -> None:
         prompts = len(seeds)
         self._decoding, self._prompts = decoding, prompts
-        device = decoder.device
+        device = network.device
         self._ends = torch.tensor(ends, dtype=torch.int64, device=device)
-        self._never = torch.tensor([*{BOS, PAD, *decoder.config.fillers} - {*ends}], device=device)
+        never = {network.config.bos_id, network.config.pad_id, *network.config.fillers} - {None, -1, *ends}
+        self._never = torch.tensor([*never], dtype=torch.int64, device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
         self._generators = [torch.Generator().manual_seed(seed % 2**63) for seed in seeds]
         self._scores = torch.zeros(prompts, dtype=torch.float64, device=device)

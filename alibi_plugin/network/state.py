@@ -11,7 +11,7 @@ from alibi_plugin.network.packing import Packing
 
 class DecodingState:
     def __init__(self, layers: int, batch: int, window: int | None = None) -> None:
-        self.caches = [KeyValueCache() for _ in range(layers)]
+        self.kv_caches = [KeyValueCache() for _ in range(layers)]
         self.copying: dict[str, History] = defaultdict(History)  # what a pointer or a neural cache keeps
         self.window = window  # narrows the model's own attention window
         self.length = 0  # tokens so far, padding included
@@ -19,14 +19,14 @@ class DecodingState:
         self.packing: Packing | None = None  # of the latest tokens, if documents are masked
         self._skipped = 0
         self._padded: Tensor | int = 0  # (B, 1): its count
-        # The tokens between two reorders are one stretch. Rows with the same author of a stretch share its tokens.
-        self._authors = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, stretches)
+        # The tokens between two reorders are one stretch. Rows with the same source of a stretch share its tokens.
+        self._source_rows = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, stretches)
         self._starts = [0]
 
-    def skip(self, tokens: Tensor) -> None:
+    def skip(self, tokens: Tensor, eos_id: int) -> None:
         """Notes (B, T) tokens from before the first that the layers see, so that later ones get true positions."""
         self._skipped += tokens.size(1)
-        self.packing = Packing.of(tokens, self.packing)
+        self.packing = Packing.of(tokens == eos_id, self.packing)
 
     def advance(self, padding: Tensor) -> Tensor | int:
         """Notes a step's (B, T) tokens, true at padding. Returns how many real tokens came before them."""
@@ -40,14 +40,14 @@ class DecodingState:
 
     def reorder(self, order: Tensor) -> None:
         """Row i continues old row order[i]. Beams share all but their last few tokens, and only those are copied."""
-        authors, first_difference = self._authors[order.cpu()], 0
-        if len(authors) == len(self._authors):
-            differing = (authors != self._authors).any(0).nonzero()
+        sources, first_difference = self._source_rows[order.cpu()], 0
+        if len(sources) == len(self._source_rows):
+            differing = (sources != self._source_rows).any(0).nonzero()
             first_difference = self._starts[int(differing[0])] if len(differing) else self.length
-        held: list[KeyValueCache | History] = [*self.caches, *self.copying.values()]
+        held: list[KeyValueCache | History] = [*self.kv_caches, *self.copying.values()]
         for cache in held:
             cache.reorder(order, differing=self.length - first_difference)
-        self._authors = torch.cat([authors, torch.arange(len(authors), dtype=torch.int32)[:, None]], dim=1)
+        self._source_rows = torch.cat([sources, torch.arange(len(sources), dtype=torch.int32)[:, None]], dim=1)
         self._starts.append(self.length)
         self.packing = self.packing and self.packing.reordered(order)
         if self.padding is not None and isinstance(self._padded, Tensor):

@@ -8,23 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from alibi_plugin.attention.dropout import Dropout
 from alibi_plugin.errors import UserError
 from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_embedding
 from alibi_plugin.network.config import NetworkConfig
-from alibi_plugin.network.layer import Context, Layer, Observer, SelfAttention, visible_keys
+from alibi_plugin.network.dropout import Dropout
+from alibi_plugin.network.layer import Layer, Observer, SelfAttention, SharedInputs, narrowest, visible_keys
 from alibi_plugin.network.loss import Choice, log_softmax, logits_of
 from alibi_plugin.network.packing import Packing
 from alibi_plugin.network.pointer import NeuralCache, Past, Pointer
 from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.state import DecodingState
-from alibi_plugin.options import PAD
 from alibi_plugin.positions import Position
-from alibi_plugin.positions.applying import embedded, shared_bias
+from alibi_plugin.positions.applying import position_embeddings, shared_bias
 
 
 class Transformer(nn.Module):
-    """Token 1 is padding. As in `Layer`, the order of the weights is stock fairseq's."""
+    """As in `Layer`, the order of the weights is stock fairseq's."""
 
     def __init__(self, config: NetworkConfig) -> None:
         nn.Module.__init__(self)  # by name, since the fairseq adapter puts another base class behind this one
@@ -36,7 +35,7 @@ class Transformer(nn.Module):
         self.layernorm_embedding = config.new_norm() if config.layernorm_embedding else None
         self.dropout = Dropout(config.dropout)
         layers = [Layer(config) for _ in range(config.decoder_layers)]
-        self.layers = nn.ModuleList(layers)
+        self.layers: Any = nn.ModuleList(layers)
         self.layer_norm = None if config.post_norm or config.no_decoder_final_norm else config.new_norm()
         self.project_out_dim = _projection(width, config.output_width)
         self.adaptive_softmax: AdaptiveSoftmax | None = None
@@ -46,7 +45,7 @@ class Transformer(nn.Module):
             self.adaptive_softmax = AdaptiveSoftmax(config, self.embed_tokens)
         # Last, so that one seed gives every method the same other weights.
         self.embed_positions = config.new_position()
-        give_parts(self.embed_positions, (layer.self_attn for layer in layers))
+        attach_layer_positions(self.embed_positions, (layer.self_attn for layer in layers))
         self.pointer = Pointer(config.output_width, config.tokens_per_sample) if config.pointer else None
         self.neural_cache: NeuralCache | None = None
 
@@ -62,13 +61,29 @@ class Transformer(nn.Module):
     def dtype(self) -> torch.dtype:
         return next(self.parameters()).dtype
 
-    def forward(self, tokens: Tensor, state: DecodingState | None = None) -> Tensor:
-        """(B, T) tokens → (B, T, V) log-probabilities of the next."""
-        return self.predict(tokens, state).log_probs()
+    @property
+    def copy_heads(self) -> dict[str, Pointer | NeuralCache]:
+        return {name: head for name in ("pointer", "neural_cache") if (head := getattr(self, name)) is not None}
+
+    @property
+    def widest_window(self) -> int | None:
+        windows = [layer.self_attn.window for layer in self.layers]
+        return None if None in windows else max(windows)
+
+    def forward(self, tokens: Tensor, state: DecodingState | None = None, target: Tensor | None = None) -> Tensor:
+        """(B, T) tokens → (B, T, V) log-probabilities of the next or, given a `target`, its `loss`."""
+        if target is None:
+            return self.predict(tokens, state).log_probs()
+        if self.adaptive_softmax is None or torch.compiler.is_compiling():
+            return self.predict(tokens, state).loss(target)
+        # Each read makes the host wait for a GPU, so the two that this step needs are made as one.
+        counts = [_padding_before_tokens(tokens == self.config.pad_id), *self.adaptive_softmax.band_sizes(target)]
+        masks_padding, *band_sizes = torch.stack(counts).tolist()
+        return self.predict(tokens, state, masks_padding=masks_padding > 0).loss(target, band_sizes)
 
     def loss(self, tokens: Tensor, target: Tensor) -> Tensor:
         """The summed nats of the (B, T) targets that are not padding, without ever holding all the logits."""
-        return self.predict(tokens).loss(target)
+        return self(tokens, target=target)
 
     def predict(
         self,
@@ -76,45 +91,27 @@ class Transformer(nn.Module):
         state: DecodingState | None = None,
         last: int | None = None,
         hiddens: list[Tensor] | None = None,
-        observer: Observer | None = None,
-        embeddings: Tensor | None = None,
-        packed: Tensor | None = None,
+        **inputs: Any,
     ) -> Prediction:
         """What follows each of the `last` of (B, T) tokens. With a `state`, they continue those that it has seen.
 
-        The embeddings and each layer's output are appended to `hiddens`. `embeddings` replace the tokens' own.
-        `packed` has (B, T) positions that start again at 0 for each example in a row, and goes with no `state`.
+        The embeddings and each layer's output are appended to `hiddens`. `_begin` describes the other inputs.
         """
-        x, context = self._begin(tokens, state, observer, embeddings, packed)
-        last = min(last or x.size(1), x.size(1))
-        heads = {name: head for name in ("pointer", "neural_cache") if (head := getattr(self, name)) is not None}
+        x, shared = self._begin(tokens, state, **inputs)
+        last, heads = min(last or x.size(1), x.size(1)), self.copy_heads
         # The top layer need not compute the other positions, unless something points at them.
-        x = self._through_layers(x, context, state, None if heads else last, hiddens)
-        remember = partial(_with_earlier, state, context.window)
-        past = Past(remember("tokens", tokens) if heads else tokens, context.documents, context.window)
-        copiers = tuple(head(x, last, past, partial(remember, name)) for name, head in heads.items())
-        return Prediction(x[:, -last:] if last < x.size(1) else x, self._softmax, self._choices, copiers)
-
-    def features(self, *args: Any, **kwargs: Any) -> Tensor:
-        """As `predict`, but only its (B, last, C) inputs of the output layer."""
-        return self.predict(*args, **kwargs).features
-
-    def log_probs(self, features: Tensor) -> Tensor:
-        """(…, C) → (…, V), in at least float32."""
-        return self.from_features(features).log_probs()
-
-    def token_nll(self, features: Tensor, target: Tensor) -> Tensor:
-        """(N, C) features and (N,) targets → (N,) nats."""
-        return self.from_features(features).nll(target)
-
-    def summed_nll(self, features: Tensor, target: Tensor) -> Tensor:
-        """The sum of `token_nll`, with gradients."""
-        return self.from_features(features).loss(target)
-
-    def from_features(self, features: Tensor) -> Prediction:
-        if self.pointer is not None or self.neural_cache is not None:
-            raise UserError("a pointer or cache needs the tokens as well as the features; call the model on the tokens")
-        return Prediction(features, self._softmax, self._choices)
+        x = self._through_layers(x, shared, state, None if heads else last, hiddens)
+        remember = partial(_with_earlier, state, shared.window)
+        past = Past(
+            remember("tokens", tokens) if heads else tokens, shared.documents, shared.window, self.config.pad_id
+        )
+        return Prediction(
+            features=x[:, -last:] if last < x.size(1) else x,
+            softmax=self._softmax,
+            choices=self._choices,
+            copy_attentions=tuple(head(x, last, past, partial(remember, name)) for name, head in heads.items()),
+            pad_id=self.config.pad_id,
+        )
 
     def check_length(self, length: int) -> None:
         limit = self.embed_positions.max_length
@@ -128,28 +125,45 @@ class Transformer(nn.Module):
         self,
         tokens: Tensor,
         state: DecodingState | None,
-        observer: Observer | None,
+        observer: Observer | None = None,
         embeddings: Tensor | None = None,
         packed: Tensor | None = None,
-    ) -> tuple[Tensor, Context]:
-        """The embeddings, and what the layers share."""
-        padding, start = tokens == PAD, state.length if state else 0
+        masks_padding: bool | None = None,
+    ) -> tuple[Tensor, SharedInputs]:
+        """The first layer's input, and what the layers share. `embeddings` replace the tokens' own.
+
+        `packed` has (B, T) positions that start again at 0 for each example in a row, and goes with no `state`.
+        """
+        padding, start = tokens == self.config.pad_id, state.length if state else 0
         earlier = state.advance(padding) if state else 0
-        positions = unpacked = ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0)
-        window = min(filter(None, [self.config.attention_window, state.window if state else None]), default=None)
+        positions = row_positions = ((~padding).cumsum(1) + (earlier - 1)).clamp_(min=0)
+        window = narrowest(self.widest_window, state.window if state else None)
         keys, documents = visible_keys(start, tokens.size(1), window), None
         if self.config.document_mask:
-            packing = Packing.of(tokens, state.packing if state else None)
+            packing = Packing.of(tokens == self.config.eos_id, state.packing if state else None)
             positions, documents = positions.minimum(packing.positions), packing.documents(keys)
             if state:
                 state.packing = packing
         if packed is not None:
             positions = positions.minimum(packed)
             documents = ((positions == 0) & ~padding).cumsum(1)
-        x, method = self.embed(tokens, positions, embeddings), self.embed_positions
-        hidden = state.padding if state else _padding_before_tokens(padding)
-        bias = shared_bias(method, keys, x)
-        return x, Context(method, bias, positions, start, hidden, window, 0, observer, documents, unpacked)
+        limit = self.embed_positions.max_length
+        if limit is not None and (state or tokens.size(1) > limit):  # padding and documents may shorten it
+            self.check_length(int(positions.max()) + 1)
+        if masks_padding is None and not state:
+            masks_padding = torch.compiler.is_compiling() or bool(_padding_before_tokens(padding))
+        x = self.embed(tokens, positions, embeddings)
+        return x, SharedInputs(
+            method=self.embed_positions,
+            bias=shared_bias(self.embed_positions, keys, x),
+            positions=positions,
+            row_positions=row_positions,
+            start=start,
+            padding=state.padding if state else padding if masks_padding else None,
+            window=window,
+            documents=documents,
+            observer=observer,
+        )
 
     def embed(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:
         """(B, T, C): the first layer's input."""
@@ -157,23 +171,26 @@ class Transformer(nn.Module):
         return self.dropout(_optionally(self.layernorm_embedding, x))
 
     def unnormalised_embeddings(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:
-        if self.embed_positions.max_length is not None:
-            self.check_length(int(positions.max()) + 1)
         with torch.autocast(tokens.device.type, enabled=False):  # the residual stream keeps the weights' precision
-            x = self.embed_tokens(tokens) if embeddings is None else embeddings
+            x = self.embed_tokens(tokens.clamp(min=0)) if embeddings is None else embeddings
             x = x * (1.0 if self.config.no_scale_embedding else math.sqrt(self.config.width))
         x = _optionally(self.project_in_dim, _optionally(self.quant_noise, x))
-        added = embedded(self.embed_positions, positions)
+        added = position_embeddings(self.embed_positions, positions)
         return x if added is None else x + added.to(x.dtype)
 
     def _through_layers(
-        self, x: Tensor, context: Context, state: DecodingState | None, last: int | None, hiddens: list[Tensor] | None
+        self,
+        x: Tensor,
+        shared: SharedInputs,
+        state: DecodingState | None,
+        last: int | None,
+        hiddens: list[Tensor] | None,
     ) -> Tensor:
         for index, layer in self._kept_layers():
             if hiddens is not None:
                 hiddens.append(x)
             is_top = index == self.num_layers - 1
-            x = layer(x, context, state.caches[index] if state else None, last if is_top else None)
+            x = layer(x, shared, state.kv_caches[index] if state else None, last if is_top else None)
         if hiddens is not None:
             hiddens.append(x)
         return _optionally(self.project_out_dim, _optionally(self.layer_norm, x))
@@ -190,10 +207,10 @@ class Transformer(nn.Module):
             return self.adaptive_softmax.log_probs(features)
         return log_softmax(logits_of(features, self.output_projection))
 
-    def _choices(self, features: Tensor, target: Tensor) -> list[Choice]:
+    def _choices(self, features: Tensor, target: Tensor, band_sizes: list[int] | None = None) -> list[Choice]:
         if self.adaptive_softmax is None:
             return [Choice(features, self.output_projection.weight, target, slice(None))]
-        return list(self.adaptive_softmax.choices(self.adaptive_softmax.dropout(features), target))
+        return list(self.adaptive_softmax.choices(self.adaptive_softmax.dropout(features), target, band_sizes))
 
 
 def _with_earlier(state: DecodingState | None, window: int | None, slot: str, values: Tensor) -> Tensor:
@@ -201,7 +218,7 @@ def _with_earlier(state: DecodingState | None, window: int | None, slot: str, va
     return values if state is None else state.copying[slot].extend(values[:, None], window)[:, 0]
 
 
-def give_parts(method: Position, attentions: Iterable[SelfAttention]) -> None:
+def attach_layer_positions(method: Position, attentions: Iterable[SelfAttention]) -> None:
     for index, attention in enumerate(attentions):
         attention.position = method.for_layer(index)
 
@@ -209,8 +226,8 @@ def give_parts(method: Position, attentions: Iterable[SelfAttention]) -> None:
 def _token_embedding(config: NetworkConfig) -> Any:
     if config.adaptive_input:
         return AdaptiveInput(config)
-    embedding = nn.Embedding(config.vocabulary, config.input_width, PAD)
-    draw_embedding(embedding)
+    embedding = nn.Embedding(config.vocabulary, config.input_width, config.pad_id if config.pad_id >= 0 else None)
+    draw_embedding(embedding, config.pad_id)
     return embedding
 
 
@@ -237,6 +254,6 @@ def _optionally(module: nn.Module | None, x: Tensor) -> Tensor:
     return x if module is None else module(x)
 
 
-def _padding_before_tokens(padding: Tensor) -> Tensor | None:
-    """No token can see padding that comes after it, so fairseq's right-padded batches need no mask."""
-    return padding if torch.any(padding[:, :-1] & ~padding[:, 1:]) else None
+def _padding_before_tokens(padding: Tensor) -> Tensor:
+    """How often that occurs. No token sees the padding after it, so fairseq's right-padded batches need no mask."""
+    return (padding[:, :-1] & ~padding[:, 1:]).sum()

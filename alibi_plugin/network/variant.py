@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from alibi_plugin.errors import UserError, flag
-from alibi_plugin.network.config import NetworkConfig
+from alibi_plugin.errors import UserError
+from alibi_plugin.network.config import DECLARATIONS, NetworkConfig
+from alibi_plugin.options import flag
 from alibi_plugin.positions import position_class
-from alibi_plugin.positions.options import parse_options
+from alibi_plugin.positions.base import parse_options
 
-SWITCHES = ("key_shift", "qk_norm", "scalable_softmax", "pointer", "gated_ffn", "document_mask")
+SWITCHES = [name for name, declared in DECLARATIONS.items() if declared.in_name]
 
 
 @dataclass(frozen=True)

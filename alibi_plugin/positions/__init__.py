@@ -3,7 +3,7 @@
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions.alibi import Alibi
 from alibi_plugin.positions.bam import Bam
-from alibi_plugin.positions.base import LayerPosition, Place, Position, PositionSettings
+from alibi_plugin.positions.base import LayerPosition, Position, PositionSettings, TokenPositions
 from alibi_plugin.positions.fox import Fox
 from alibi_plugin.positions.kerple import Kerple
 from alibi_plugin.positions.learned import Learned
@@ -12,7 +12,15 @@ from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.positions.sinusoidal import Sinusoidal
 from alibi_plugin.positions.t5 import T5
 
-__all__ = ["POSITIONS", "LayerPosition", "Place", "Position", "PositionSettings", "position_class", "register_position"]
+__all__ = [
+    "POSITIONS",
+    "LayerPosition",
+    "Position",
+    "PositionSettings",
+    "TokenPositions",
+    "position_class",
+    "register_position",
+]
 
 POSITIONS: dict[str, type[Position]] = {
     "alibi": Alibi,

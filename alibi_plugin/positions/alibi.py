@@ -26,7 +26,8 @@ class Alibi(Position):
         if self.log_factor is None:
             return linear_bias(slopes, length, device, dtype)
         factor = self.log_factor.to(torch.promote_types(dtype, torch.float32)).exp()
-        return linear_bias(factor.new_tensor(slopes) * factor, length, device, dtype)
+        initial = torch.tensor(slopes, dtype=factor.dtype).to(factor.device, non_blocking=True)
+        return linear_bias(initial * factor, length, device, dtype)
 
     def interpolate(self, stretch: float) -> None:
         """Slope interpolation (arXiv 2310.13017)."""

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from alibi_plugin.attention import Bias, DecayBias, DistanceBias
 from alibi_plugin.errors import UserError
-from alibi_plugin.positions.base import LayerPosition, Place, Position
+from alibi_plugin.positions.base import LayerPosition, Position, TokenPositions
 
 
-def embedded(method: Position, positions: Tensor) -> Tensor | None:
+def position_embeddings(method: Position, positions: Tensor) -> Tensor | None:
     """(B or 1, T, C) for (B, T) positions."""
     added = method.embed(positions)
     if added is not None:
@@ -32,7 +32,7 @@ def shared_bias(method: Position, keys: int, like: Tensor) -> DistanceBias | Non
     return _checked_table(bias, source, method.settings.heads, keys)
 
 
-def rotated(method: Position, x: Tensor, start: int, positions: Tensor | None = None) -> Tensor:
+def apply_rotation(method: Position, x: Tensor, start: int, positions: Tensor | None = None) -> Tensor:
     """Given the (B, T) real `positions` of rows with left padding, each row starts at its own."""
     if positions is None or not method.absolute or type(method).rotate is Position.rotate:
         turned = method.rotate(x, start)
@@ -40,11 +40,13 @@ def rotated(method: Position, x: Tensor, start: int, positions: Tensor | None = 
     rows = []
     for row, last in zip(x.split(1), positions[:, -1].tolist(), strict=True):
         real = min(x.size(2), last + 1)
-        rows.append(F.pad(rotated(method, row[:, :, -real:], last + 1 - real), (0, 0, x.size(2) - real, 0)))
+        rows.append(F.pad(apply_rotation(method, row[:, :, -real:], last + 1 - real), (0, 0, x.size(2) - real, 0)))
     return torch.cat(rows)
 
 
-def placed(part: LayerPosition, x: Tensor, q: Tensor, k: Tensor, place: Place) -> tuple[Tensor, Tensor, Bias | None]:
+def apply_layer_position(
+    part: LayerPosition, x: Tensor, q: Tensor, k: Tensor, place: TokenPositions
+) -> tuple[Tensor, Tensor, Bias | None]:
     source, result = f"{_name(part)}.forward", part(x, q, k, place)
     if not (isinstance(result, tuple) and len(result) == 3):
         raise UserError(f"{source} must return q, k and a bias or None")

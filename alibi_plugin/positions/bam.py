@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from alibi_plugin.attention import DistanceBias
-from alibi_plugin.positions.base import LayerPosition, Place, Position
+from alibi_plugin.positions.base import LayerPosition, Position, TokenPositions
 
 _EPSILON = 1e-5
 # A key this far down has no weight. Further down, float16 would overflow, and rounding would swamp b's gradient.
@@ -27,7 +27,7 @@ class PowerLaw(LayerPosition):
         self.log_scale = nn.Parameter(torch.zeros(heads))  # a
         self.exponent = nn.Parameter(torch.zeros(heads))  # b
 
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: Place) -> tuple[Tensor, Tensor, DistanceBias]:
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: TokenPositions) -> tuple[Tensor, Tensor, DistanceBias]:
         dtype = torch.promote_types(x.dtype, torch.float32)
         log_distance = (torch.arange(place.keys, device=x.device, dtype=dtype) + _EPSILON).log()
         log_depth = self.log_scale.to(dtype)[:, None] + self.exponent.to(dtype)[:, None] * log_distance  # (H, S)

@@ -1,14 +1,59 @@
 """The interface of a position method."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from alibi_plugin.attention import Bias, DistanceBias, KeyValueCache
+from alibi_plugin.attention import Bias, DistanceBias
+from alibi_plugin.attention.cache import KeyValueCache
 from alibi_plugin.errors import UserError
-from alibi_plugin.positions.options import parse_options
+
+_READERS: dict[type, tuple[str, Callable[[str], Any]]] = {
+    bool: ("true or false", lambda text: ["false", "true"].index(text.lower()) == 1),
+    int: ("a whole number", int),
+    float: ("a finite number", float),
+    str: ("text", str),
+}
+
+
+def parse_options(kind: Any, text: str | None) -> Any:
+    """An instance of the dataclass `kind`. Each value is read as the type of its default."""
+    defaults = {} if kind is None else {each.name: each.default for each in fields(kind)}
+    given: dict[str, Any] = {}
+    for pair in filter(str.strip, (text or "").split(",")):
+        key, equals, value = map(str.strip, pair.partition("="))
+        key = key.replace("-", "_")
+        if not equals or key in given:
+            raise UserError(f"position options are key=value,… with each key once, not {text!r}")
+        if key not in defaults:
+            known = f"choose from {', '.join(defaults)}" if defaults else "it has none"
+            raise UserError(f"this position method has no option {key!r}; {known}")
+        given[key] = _read(key, value, type(defaults[key]))
+    return None if kind is None else kind(**given)
+
+
+def with_options(text: str | None, more: dict[str, Any]) -> str | None:
+    """Adds options that the text does not set."""
+    given = {pair.partition("=")[0].strip().replace("-", "_") for pair in (text or "").split(",")}
+    added = [f"{key}={value}" for key, value in more.items() if key not in given]
+    return ",".join(filter(None, [text, *added])) or None
+
+
+def _read(key: str, text: str, kind: type) -> Any:
+    if kind not in _READERS:
+        raise UserError(f"the position option {key} needs a default that is a bool, int, float or str")
+    wanted, read = _READERS[kind]
+    try:
+        value = read(text)
+    except ValueError:
+        value = math.nan
+    if isinstance(value, float) and not math.isfinite(value):
+        raise UserError(f"the position option {key} must be {wanted}, not {text!r}")
+    return value
 
 
 @dataclass(frozen=True)
@@ -19,15 +64,16 @@ class PositionSettings:
     slopes: tuple[float, ...] | None = None  # this and the next are only for methods that set `has_slopes`
     trainable_slopes: bool = False
     options: str | None = None  # key=value,… for the fields of the method's `Options`
+    layers: int = 1
 
 
 @dataclass(frozen=True)
-class Place:
+class TokenPositions:
     """Where one layer's T tokens stand, and what it may remember of earlier ones."""
 
     positions: Tensor  # (B, T): how many real tokens precede each, in its own document if those are masked
     keys: int  # S: these tokens, and the earlier ones that they can see
-    cache: KeyValueCache | None = None
+    kv_cache: KeyValueCache | None = None
     window: int | None = None
 
     @property
@@ -37,20 +83,20 @@ class Place:
 
     def with_earlier(self, values: Tensor, slot: str = "values") -> Tensor:
         """(B, heads, T, …) values of these tokens → (B, heads, S, …), with those that earlier calls gave."""
-        return values if self.cache is None else self.cache.slots[slot].extend(values, self.window)
+        return values if self.kv_cache is None else self.kv_cache.slots[slot].extend(values, self.window)
 
     def running_sum(self, steps: Tensor, slot: str = "sums") -> Tensor:
         """(B, heads, T) → (B, heads, S) in float64: the sum of the steps up to each key, as `DecayBias` takes it."""
         sums = steps.double().cumsum(2)
-        if self.cache is not None and self.cache.slots[slot]:
-            sums = sums + self.cache.slots[slot].latest(1)
+        if self.kv_cache is not None and self.kv_cache.slots[slot]:
+            sums = sums + self.kv_cache.slots[slot].latest(1)
         return self.with_earlier(sums, slot)
 
 
 class LayerPosition(nn.Module):
     """A method's part in one layer, which owns its weights. It replaces the method's `rotate` and `bias` there."""
 
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: Place) -> tuple[Tensor, Tensor, Bias | None]:
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: TokenPositions) -> tuple[Tensor, Tensor, Bias | None]:
         """From the layer's normalised (B, T, C) input, (B, H, T, D) queries and (B, G, T, D) keys."""
         raise NotImplementedError
 

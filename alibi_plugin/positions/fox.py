@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alibi_plugin.attention.bias import DecayBias, geometric_slopes
-from alibi_plugin.positions.base import LayerPosition, Place, Position
+from alibi_plugin.positions.base import LayerPosition, Position, TokenPositions
 
 
 class Fox(Position):
@@ -30,7 +30,7 @@ class ForgetGates(LayerPosition):
         # Apart from the bias, so that weight decay pulls the gates back to these slopes.
         self.start = [-math.log(math.expm1(slope)) for slope in slopes]
 
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: Place) -> tuple[Tensor, Tensor, DecayBias]:
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: TokenPositions) -> tuple[Tensor, Tensor, DecayBias]:
         opening = F.linear(x, self.weight, self.bias).to(torch.promote_types(x.dtype, torch.float32))  # (B, T, H)
         kept = F.logsigmoid(opening + torch.tensor(self.start, dtype=opening.dtype).to(x.device, non_blocking=True))
         return q, k, DecayBias(place.running_sum(kept.mT))

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from alibi_plugin.attention import DistanceBias, linear_bias
 from alibi_plugin.errors import UserError
-from alibi_plugin.positions.base import LayerPosition, Place, Position, PositionSettings
+from alibi_plugin.positions.base import LayerPosition, Position, PositionSettings, TokenPositions
 
 
 class Nape(Position):
@@ -29,7 +29,7 @@ class NearAndFarHeads(LayerPosition):
         self.slopes = [1 / (head + 1) if head < self.near else 0.0 for head in range(heads)]
         self.growth = nn.Parameter(torch.randn(heads - self.near) * 0.01)  # less 1, to which weight decay then pulls
 
-    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: Place) -> tuple[Tensor, Tensor, DistanceBias]:
+    def forward(self, x: Tensor, q: Tensor, k: Tensor, place: TokenPositions) -> tuple[Tensor, Tensor, DistanceBias]:
         dtype = torch.promote_types(x.dtype, torch.float32)
         far = (1 + self.growth.to(dtype))[:, None] * place.visible.to(dtype).log1p()[:, None]  # (B, far heads, T)
         factor = F.pad(far, (0, 0, self.near, 0), value=1)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import SelfAttention
-from alibi_plugin.output.progress import Advance, progress
+from alibi_plugin.progress import Advance, progress
 from alibi_plugin.workers import CONTEXT, worker_pool
 
 Outcome = TypeVar("Outcome")

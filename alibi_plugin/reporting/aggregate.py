@@ -14,7 +14,7 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.context import ContextResult
 from alibi_plugin.evaluation.results import Result, read_saved
 from alibi_plugin.evaluation.statistics import t_quantile
-from alibi_plugin.output.names import short_name
+from alibi_plugin.names import short_name
 
 logger = logging.getLogger(__name__)
 

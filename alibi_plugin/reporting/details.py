@@ -11,9 +11,9 @@ import numpy as np
 from alibi_plugin.evaluation.jobs import Job
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
-from alibi_plugin.output.files import write_bytes, write_findings, written_aside
-from alibi_plugin.output.names import short_name
-from alibi_plugin.output.table_files import as_csv
+from alibi_plugin.files import write_bytes, write_findings, written_aside
+from alibi_plugin.names import short_name
+from alibi_plugin.reporting.tables import as_csv
 
 Scored = list[tuple[Result, Job]]
 

@@ -5,11 +5,10 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any
 
-from alibi_plugin.output import charts
-from alibi_plugin.output.files import write_bytes
-from alibi_plugin.output.table_files import as_csv, as_latex, as_markdown
-from alibi_plugin.output.tables import number
+from alibi_plugin.files import write_bytes
+from alibi_plugin.reporting import charts
 from alibi_plugin.reporting.aggregate import Curve, Value
+from alibi_plugin.reporting.tables import as_csv, as_latex, as_markdown, number
 
 Curves = Mapping[str, Curve]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from alibi_plugin.evaluation.context import ContextResult, change
 from alibi_plugin.evaluation.results import Result, Row
-from alibi_plugin.output import charts
+from alibi_plugin.reporting import charts
 from alibi_plugin.reporting.aggregate import count_texts, grouped
 
 if TYPE_CHECKING:

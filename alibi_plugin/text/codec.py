@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.names import short_name
 from alibi_plugin.options import BOS, DEFAULT_COLUMN, EOS, PAD, SPECIALS, UNK
-from alibi_plugin.output.names import short_name
 from alibi_plugin.text.containers import files_in
 from alibi_plugin.text.documents import Document, Reader
 from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer

@@ -45,7 +45,7 @@ class Reader:
     pretokenized: bool = False  # the words go into the dictionary as they are; otherwise accents are composed
     marks_documents: bool = False  # each ends with a blank line, and has no other
     finds_articles: bool = False  # otherwise a file of WikiText is one document, which is faster
-    drops_nul: bool = False  # from rows, for a download that the user can't mend
+    drops_nul: bool = False  # from rows, for a download that the user can't correct
     verbatim: bool = False  # accents stay as they are
     added_line_end: bool = False  # to the latest document, once that has been read
     unwrapped_documents: int = 0

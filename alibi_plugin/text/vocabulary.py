@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import write_bytes
 from alibi_plugin.options import SPECIALS
-from alibi_plugin.output.files import write_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,10 @@ from alibi_plugin.checkpoints.reading import read_checkpoint, settings, stock_po
 from alibi_plugin.compat.flags import Rule, at_least
 from alibi_plugin.compat.parsing import our_architecture_for
 from alibi_plugin.devices import check_gpus
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.errors import UserError
+from alibi_plugin.files import check_writable
 from alibi_plugin.network import Transformer
-from alibi_plugin.output.files import check_writable
+from alibi_plugin.options import flag
 from alibi_plugin.training.optimizer import try_optimizer_and_schedule
 from alibi_plugin.training.validation import valid_lengths
 

@@ -8,14 +8,14 @@ from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.checkpoint import model_flags, recorded_flags
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import NetworkConfig
-from alibi_plugin.network.config import ARCHITECTURE, HOW_TO_TRAIN
+from alibi_plugin.network.config import ARCHITECTURE, CHANGEABLE
 from alibi_plugin.positions import position_class
-from alibi_plugin.positions.options import parse_options, with_options
+from alibi_plugin.positions.base import parse_options, with_options
 from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training.text import shard_folders
 
 _OF_THE_METHOD = ("position", "position_options", "alibi_slopes", "alibi_trainable_slopes")
-_NOT_INHERITED = (HOW_TO_TRAIN - {"quant_noise_pq"}) | {"_name", "add_bos_token", *_OF_THE_METHOD}
+_NOT_INHERITED = (CHANGEABLE - {"quant_noise_pq"}) | {"_name", "add_bos_token", *_OF_THE_METHOD}
 
 
 def inherit_settings(args: Namespace) -> None:

@@ -9,7 +9,7 @@ from fairseq import utils
 from fairseq.distributed import utils as distributed_utils
 
 from alibi_plugin.compat.distributed import processes_on_cpus
-from alibi_plugin.compat.patching import Function, mend
+from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.training import checks, failures, signals, terminal
 from alibi_plugin.training.run import Run
 from alibi_plugin.training.saving import complete_last_save
@@ -19,7 +19,7 @@ from alibi_plugin.training.task import TASK, is_training_loop
 logger = logging.getLogger(__name__)
 
 
-@mend(distributed_utils, "call_main", expects="torch.multiprocessing.spawn(")
+@patch(distributed_utils, "call_main", expects="torch.multiprocessing.spawn(")
 def _launch(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
     """In the process that the user started. Any other job than training a language model gets only the last step."""
     with ExitStack() as steps:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.checkpoints.record import RunRecord
-from alibi_plugin.output.files import write_bytes, writing
+from alibi_plugin.files import write_bytes, writing
 
 Totals = tuple[float, int]  # nats and tokens
 

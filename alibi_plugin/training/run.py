@@ -16,7 +16,7 @@ from fairseq.logging import progress_bar
 
 from alibi_plugin.compat.patching import Function, Overlay, replaced
 from alibi_plugin.errors import UserError
-from alibi_plugin.output.files import check_writable
+from alibi_plugin.files import check_writable
 from alibi_plugin.training import checks, signals
 from alibi_plugin.training.epochs import Batches
 from alibi_plugin.training.failures import fairseqs_errors_in_one_line

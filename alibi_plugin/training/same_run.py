@@ -10,16 +10,17 @@ from fairseq.models import ARCH_MODEL_REGISTRY
 
 from alibi_plugin.checkpoints.checkpoint import model_flags
 from alibi_plugin.checkpoints.reading import State, run_record, settings
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.errors import UserError
 from alibi_plugin.network import NetworkConfig
-from alibi_plugin.network.config import ARCHITECTURE, WITHOUT_EFFECT
+from alibi_plugin.network.config import ARCHITECTURE, Role, settings_with
+from alibi_plugin.options import flag
 from alibi_plugin.training.text import Text
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the checkpoint's value, and the command's
 
 
 def listed(changes: Changes) -> str:
-    unsaid = WITHOUT_EFFECT | ({"position_options"} if "position" in changes else set())
+    unsaid = set(settings_with(Role.SPEED)) | ({"position_options"} if "position" in changes else set())
     shown = (name for name in changes if name not in unsaid)
     return ", ".join(f"{flag(name)} {changes[name][0]} → {changes[name][1]}" for name in shown)
 
@@ -43,7 +44,7 @@ def model_changes(state: State, path: Path, cfg: Any, symbols: list[str]) -> Cha
         saved = NetworkConfig.from_flags(model_flags(state, path), symbols)
         if now := network_of(cfg, symbols):
             saved = replace(saved, decoder_layers=now.decoder_layers) if new.get("decoder_layers_to_keep") else saved
-            return _changes(saved.spelt_out(), now.spelt_out()) | _changes(*_output_sizes(state, cfg))
+            return _changes(saved.canonical(), now.canonical()) | _changes(*_output_sizes(state, cfg))
     if old.get("_name") != new.get("_name"):
         return {"arch": (old.get("_name"), new.get("_name"))}
     ARCH_MODEL_REGISTRY[new["_name"]].add_args(own := ArgumentParser())  # its settings may hold every other flag too

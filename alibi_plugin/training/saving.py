@@ -17,8 +17,8 @@ from fairseq.file_io import PathManager
 from alibi_plugin.checkpoints.reading import read_checkpoint, run_record, updates_of
 from alibi_plugin.compat.patching import Overlay, expect, replaced
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import ASIDE, LOCK, aside_of, only_writer, sync, writing, written_aside
 from alibi_plugin.options import METRICS
-from alibi_plugin.output.files import ASIDE, LOCK, aside_of, only_writer, sync, writing, written_aside
 from alibi_plugin.training.metrics import write_rows
 from alibi_plugin.training.text import stamp
 

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.reading import State, read_checkpoint, run_record, updates_of
 from alibi_plugin.checkpoints.record import RESETS, Origin, RunRecord, named_origin
-from alibi_plugin.errors import UserError, flag
+from alibi_plugin.errors import UserError
+from alibi_plugin.names import path_sha256, short_name
 from alibi_plugin.network import NetworkConfig
-from alibi_plugin.network.config import HOW_TO_TRAIN
-from alibi_plugin.output.names import path_sha256, short_name
+from alibi_plugin.network.config import CHANGEABLE
+from alibi_plugin.options import flag
 from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training import same_run
 from alibi_plugin.training.epochs import Layout
@@ -186,7 +187,7 @@ def _check_words(state: State, path: Path, vocabulary: Vocabulary) -> None:
 
 def _check_same_run(state: State, path: Path, cfg: Any, vocabulary: Vocabulary, text: Text | None) -> None:
     changes = same_run.model_changes(state, path, cfg, vocabulary.symbols)
-    other_model = listed({name: values for name, values in changes.items() if name not in HOW_TO_TRAIN})
+    other_model = listed({name: values for name, values in changes.items() if name not in CHANGEABLE})
     if differences := [each for each in (other_model, text and same_run.text_change(state, text)) if each]:
         raise UserError(f"{path} is another run ({', '.join(differences)}); undo that, or {new_run_from(path)}")
 
@@ -269,7 +270,7 @@ def _complete_record(start: Start, cfg: Any) -> None:
     record, text = start.record, start.text
     if record.lengths[-1:] != [cfg.task.tokens_per_sample]:
         record.lengths = [*record.lengths, cfg.task.tokens_per_sample]
-    record.position_options = (start.network and start.network.spelt_out()["position_options"]) or {}
+    record.position_options = (start.network and start.network.canonical()["position_options"]) or {}
     record.train_text, record.valid_text = text.train_sha256, record.valid_text | text.valid_sha256
     record.resets = [name for name in RESETS if cfg.checkpoint[name]]
     record.hashes, record.measure = text.hashes, measure_of({"cfg": cfg}, text)

@@ -16,10 +16,10 @@ from alibi_plugin.compat.eval_lm import loader_of_every_token
 from alibi_plugin.compat.flags import TRANSFORMERS
 from alibi_plugin.compat.generating import continue_prompts
 from alibi_plugin.compat.patching import expect
-from alibi_plugin.errors import UserError, check_length, first_line, out_of_memory_advice
+from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 from alibi_plugin.network import NetworkConfig
 from alibi_plugin.network.config import ARCHITECTURE
-from alibi_plugin.options import PAD
+from alibi_plugin.options import PAD, check_length
 from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training.epochs import longest_sample, recut
 from alibi_plugin.training.text import Text, missing_split, shard_folders, shared_vocabulary

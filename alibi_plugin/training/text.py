@@ -10,9 +10,9 @@ import numpy as np
 from fairseq.data.indexed_dataset import MMapIndexedDataset, infer_dataset_impl
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import sha256
+from alibi_plugin.names import path_sha256
 from alibi_plugin.options import PAD
-from alibi_plugin.output.files import sha256
-from alibi_plugin.output.names import path_sha256
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 Split = list[Path]  # the files that it is spread over, without their endings

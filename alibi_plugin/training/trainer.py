@@ -13,7 +13,7 @@ from fairseq.trainer import Trainer
 from alibi_plugin.checkpoints.reading import make_record
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
-from alibi_plugin.output.names import without_local_paths
+from alibi_plugin.names import without_local_paths
 from alibi_plugin.training import epochs, optimizer
 from alibi_plugin.training.metrics import Metrics, totals
 from alibi_plugin.training.start import Start

@@ -12,10 +12,11 @@ import torch
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.reading import State, settings
 from alibi_plugin.data.corpus import read_ids
-from alibi_plugin.errors import UserError, check_length, out_of_memory_advice
-from alibi_plugin.evaluation.ranks import Ranks
+from alibi_plugin.devices import Ranks
+from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.scoring import batch_tokens_for, window_losses
 from alibi_plugin.network import NetworkConfig, Transformer
+from alibi_plugin.options import check_length
 from alibi_plugin.training.epochs import longest_sample
 from alibi_plugin.training.text import Text
 

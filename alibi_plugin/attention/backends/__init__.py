@@ -6,13 +6,20 @@ from typing import NamedTuple
 from torch import Tensor
 
 from alibi_plugin.attention.backends.flex import flex_attention, flex_obstacle, flex_pays
-from alibi_plugin.attention.backends.native import native_attention, native_obstacle, native_pays
+from alibi_plugin.attention.backends.fused import (
+    native_attention,
+    native_obstacle,
+    native_pays,
+    triton_attention,
+    triton_obstacle,
+    triton_pays,
+)
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
-from alibi_plugin.attention.backends.trial import NOT_THE_KERNELS_FAULT, Setting, distrust, is_trusted, retried
-from alibi_plugin.attention.backends.triton import triton_attention, triton_obstacle, triton_pays
+from alibi_plugin.attention.backends.trial import NOT_THE_KERNELS_FAULT, Setting, distrust, is_trusted
 from alibi_plugin.attention.call import Call
 from alibi_plugin.errors import UserError
+from alibi_plugin.kernels.common import retried
 
 
 class Backend(NamedTuple):
@@ -30,7 +37,6 @@ _registry = {
     "native": Backend(native_attention, native_obstacle, native_pays, proven=True),
     "triton": Backend(triton_attention, triton_obstacle, triton_pays),
 }
-BACKENDS = ("auto", *_registry)
 
 
 def register_backend(name: str, backend: Backend) -> None:
@@ -39,7 +45,6 @@ def register_backend(name: str, backend: Backend) -> None:
 
 
 def backend_names() -> tuple[str, ...]:
-    """`BACKENDS`, and those registered since."""
     return ("auto", *_registry)
 
 

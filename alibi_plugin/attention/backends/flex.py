@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 from alibi_plugin.attention.bias import DecayBias, DistanceBias
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.reach import head_spans
-from alibi_plugin.attention.tracing import has_values
+from alibi_plugin.kernels.common import has_values
 
 BLOCK = 128
 _COMPILATIONS = 64  # each dtype, mask and head size takes one, and torch allows 8

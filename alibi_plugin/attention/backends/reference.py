@@ -5,26 +5,10 @@ import math
 import torch.nn.functional as F
 from torch import Tensor
 
-from alibi_plugin.attention.bias import Bias
 from alibi_plugin.attention.call import Call
 
 
-def attention_weights(
-    q: Tensor,
-    k: Tensor,
-    bias: Bias | None,
-    window: int | None = None,
-    padding: Tensor | None = None,
-    prefix: int = 0,
-) -> Tensor:
-    """(B, H, T, S) in at least float32: softmax(q·kᵀ/√D + bias) over the keys that each query may see.
-
-    Every query also sees the first `prefix` keys, even those that come after it.
-    """
-    return weights_of(Call(q, k, k, bias, window, padding, prefix=prefix))
-
-
-def weights_of(call: Call) -> Tensor:
+def attention_weights(call: Call) -> Tensor:
     keys = call.k.size(2)
     q, added = call.block(slice(keys - call.q.size(2), keys), slice(0, keys))
     scores = q.to(added.dtype) @ call.for_each_head(call.k).to(added.dtype).mT
@@ -33,5 +17,5 @@ def weights_of(call: Call) -> Tensor:
 
 
 def reference_attention(call: Call) -> Tensor:
-    weights = F.dropout(weights_of(call), call.dropout)
+    weights = F.dropout(attention_weights(call), call.dropout)
     return (weights @ call.for_each_head(call.v).to(weights.dtype)).to(call.q.dtype)

@@ -1,11 +1,10 @@
 """`auto` uses an unproven back end only where it has just matched the reference on this machine."""
 
-import time
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,20 +13,17 @@ from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
-from alibi_plugin.attention.tracing import constant_when_compiled
 from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.kernels.common import constant_when_compiled, retried
 
 _LENGTH = 709
 _WINDOW = 579  # so that skipped, partial and full blocks all occur, and the reach is used
 _FEW_QUERIES = 16
 _DROPOUT = 1e-12  # its code runs, and drops nothing
 _TOLERANCE = 0.03  # of the largest value; a misplaced bias or block is far beyond it
-_PAUSES = (0.1, 0.5, 2, 5)  # seconds
 
 # These say nothing about the kernel. An activation checkpoint ends its recomputation by raising one.
 NOT_THE_KERNELS_FAULT = (torch.OutOfMemoryError, MemoryError, UserError, CheckpointError, _StopRecomputationError)
-
-T = TypeVar("T")
 
 
 class Setting(NamedTuple):
@@ -75,16 +71,6 @@ def is_trusted(run: Callable[[Call], Tensor], *fields: Any) -> bool:
         except Exception as failure:  # a compiler raises many types, and any of them means "don't use it"
             distrust(setting, failure)
     return _verdicts[setting]
-
-
-def retried(compile_and_run: Callable[[], T]) -> T:
-    """A compiler's cache on a shared file system fails now and then, while other ranks write the same files."""
-    for pause in _PAUSES:
-        try:
-            return compile_and_run()
-        except OSError:
-            time.sleep(pause)
-    return compile_and_run()
 
 
 def distrust(setting: Setting, failure: Exception) -> None:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.checkpoints.pretrained import Repository
+from alibi_plugin.interop.baselines import Repository
 from alibi_plugin.interop.checking import Answer
 from alibi_plugin.interop.folder import answer_of, check_transformers_is_there, write_folder
 from alibi_plugin.interop.plain import Affine, Block, Plain, affine, plain_obstacle
@@ -36,7 +36,7 @@ LAYER_NAMES = (
 
 
 def obstacle(checkpoint: Checkpoint) -> str | None:
-    return plain_obstacle(checkpoint.config)
+    return plain_obstacle(checkpoint.config, "bloom")
 
 
 def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:

@@ -32,7 +32,7 @@ _EXACTLY = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "o
 
 def obstacle(checkpoint: Checkpoint) -> str | None:
     codec = checkpoint.codec
-    if found := plain_obstacle(checkpoint.config):
+    if found := plain_obstacle(checkpoint.config, "gguf"):
         return found
     if not isinstance(codec.tokenizer, SentencePiece):
         return f"the tokenizer {codec.tokenizer.name}, since it needs SentencePiece's BPE"

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from alibi_plugin.output import charts
-from alibi_plugin.output.progress import Advance
 from alibi_plugin.positions import position_class
 from alibi_plugin.probes.bayes.learners import TRAINED_CONTROLS, Learner, Size, Transformer
 from alibi_plugin.probes.bayes.tunnels import Tunnel
 from alibi_plugin.probes.estimates import estimate, estimate_curve, interval_over
 from alibi_plugin.probes.fitting import Schedule, fit, run_jobs
+from alibi_plugin.progress import Advance
+from alibi_plugin.reporting import charts
 
 FORMAT_VERSION = 1
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.network import Context, Layer, NetworkConfig
-from alibi_plugin.network.transformer import give_parts
-from alibi_plugin.positions.applying import embedded
+from alibi_plugin.network import Layer, NetworkConfig, SharedInputs
+from alibi_plugin.network.transformer import attach_layer_positions
+from alibi_plugin.positions.applying import position_embeddings
 from alibi_plugin.probes.bayes.tunnels import Tunnel
 from alibi_plugin.probes.fitting import redraw_projections
 
@@ -67,16 +67,16 @@ class Transformer(nn.Module):
         self.layers = nn.ModuleList(layers)
         self.head = nn.Sequential(nn.LayerNorm(size.width), nn.Linear(size.width, tunnel.answers))
         self.position = config.new_position()
-        give_parts(self.position, (layer.self_attn for layer in layers))
+        attach_layer_positions(self.position, (layer.self_attn for layer in layers))
         self.max_tokens = self.position.max_length
 
     def forward(self, tokens: Tensor) -> Tensor:
         x = self.embedding(tokens)
-        context = Context.whole(self.position, x)
-        if (added := embedded(self.position, context.positions[:1])) is not None:
+        shared = SharedInputs.whole(self.position, x)
+        if (added := position_embeddings(self.position, shared.positions[:1])) is not None:
             x = x + added * _TRANSFORMER_INPUT_SIZE  # or sinusoids would drown the tokens
         for layer in self.layers:
-            x = layer(x, context)
+            x = layer(x, shared)
         return self.head(x)
 
 

@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from alibi_plugin.attention import Call, DecayBias
-from alibi_plugin.attention.backends.reference import weights_of
+from alibi_plugin.attention.backends.reference import attention_weights
 from alibi_plugin.attention.bias import distances
 from alibi_plugin.attention.reach import call_reach
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import PAD
-from alibi_plugin.output.progress import progress
 from alibi_plugin.probes import flow
 from alibi_plugin.probes.inspection import MAX_INSPECTED
+from alibi_plugin.progress import progress
 
 FORMAT_VERSION = 1
 MOST = 0.99
@@ -84,7 +84,7 @@ def _measure(network: Transformer, text: Tensor) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def _measure_layer(layers: list[dict[str, Tensor]], call: Call) -> None:
-    weights, (_, heads, length, _) = weights_of(call)[0], call.q.shape  # (H, T, T)
+    weights, (_, heads, length, _) = attention_weights(call)[0], call.q.shape  # (H, T, T)
     # Only the later half of the queries, since the earlier ones have no distant keys to attend to.
     later = weights[:, length // 2 :]
     distance = distances(slice(length // 2, length), slice(0, length), weights.device).clamp(min=0).flatten()

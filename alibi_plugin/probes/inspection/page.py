@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from alibi_plugin.output import charts
-from alibi_plugin.output.files import write_bytes, write_findings
+from alibi_plugin.files import write_bytes, write_findings
+from alibi_plugin.reporting import charts
 
 PAGE, DATA = "report.html", "inspection.json"
 FILES = (PAGE, DATA, "context.png", "heads.png")

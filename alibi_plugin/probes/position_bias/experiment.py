@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from alibi_plugin.output import charts
-from alibi_plugin.output.progress import Advance
 from alibi_plugin.probes import flow
 from alibi_plugin.probes.estimates import estimate, estimate_curve, interval_over
 from alibi_plugin.probes.fitting import Schedule, fit, run_jobs
 from alibi_plugin.probes.position_bias.network import NetworkSettings, RetrievalNetwork
 from alibi_plugin.probes.position_bias.task import Batch, Retrieval, RetrievalSettings
+from alibi_plugin.progress import Advance
+from alibi_plugin.reporting import charts
 
 FORMAT_VERSION = 1
 GAPS = ("first_middle", "first_last", "middle_last")

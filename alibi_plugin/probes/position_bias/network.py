@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from alibi_plugin.attention import attention_weights
-from alibi_plugin.attention.backends.reference import weights_of
+from alibi_plugin.attention import Call
+from alibi_plugin.attention.backends.reference import attention_weights
 from alibi_plugin.errors import UserError
-from alibi_plugin.network import Context, NetworkConfig, SelfAttention
-from alibi_plugin.network.transformer import give_parts
+from alibi_plugin.network import NetworkConfig, SelfAttention, SharedInputs
+from alibi_plugin.network.transformer import attach_layer_positions
 from alibi_plugin.positions import POSITIONS, Position, PositionSettings, position_class
-from alibi_plugin.positions.applying import embedded
+from alibi_plugin.positions.applying import position_embeddings
 from alibi_plugin.probes.fitting import redraw_projections
 
 
@@ -60,25 +60,28 @@ class RetrievalNetwork(nn.Module):
         hidden = [module for _ in range(3) for module in (nn.Linear(width, width), nn.ReLU())]
         self.classifier = nn.Sequential(*hidden, nn.Linear(width, labels))
         self.position = settings.position(width, tokens)
-        give_parts(self.position, layers)
+        attach_layer_positions(self.position, layers)
 
     def forward(self, x: Tensor, all_weights: list[Tensor] | None = None) -> Tensor:
         """(B, T, C) → (B, labels). Each layer's (B, T, T) attention is appended to `all_weights`."""
-        observer = None if all_weights is None else lambda call: all_weights.append(weights_of(call)[:, 0])
-        context = Context.whole(self.position, x, self.settings.window, self.settings.prefix, observer)
-        if (added := embedded(self.position, context.positions[:1])) is not None:
+        observer = None if all_weights is None else lambda call: all_weights.append(attention_weights(call)[:, 0])
+        shared = SharedInputs.whole(self.position, x, self.settings.window, self.settings.prefix, observer)
+        if (added := position_embeddings(self.position, shared.positions[:1])) is not None:
             x = x + added
         for layer in self.layers:
             # The answer needs only the top layer's last row.
             last = 1 if layer is self.layers[-1] and all_weights is None else x.size(1)
-            attended = layer(x, context, last=last)
+            attended = layer(x, shared, last=last)
             x = x[:, -last:] + attended if self.settings.residual else attended
         return self.classifier(x[:, -1])
 
     def visible(self, tokens: int) -> Tensor:
         """(T, T): which keys each query may see."""
         blank = torch.zeros(1, 1, tokens, 1)
-        return attention_weights(blank, blank, None, self.settings.window, prefix=self.settings.prefix)[0, 0] > 0
+        return (
+            attention_weights(Call(blank, blank, blank, window=self.settings.window, prefix=self.settings.prefix))[0, 0]
+            > 0
+        )
 
 
 def _bare_attention(width: int, labels: int) -> SelfAttention:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from alibi_plugin.errors import UserError, check_length
+from alibi_plugin.errors import UserError
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.variant import Variant
-from alibi_plugin.output import charts
-from alibi_plugin.output.progress import Advance
+from alibi_plugin.options import check_length
 from alibi_plugin.probes.estimates import estimate, interval_over
 from alibi_plugin.probes.fitting import Schedule, fit, run_jobs
 from alibi_plugin.probes.recall.task import Recall, Sequences
+from alibi_plugin.progress import Advance
+from alibi_plugin.reporting import charts
 
 FORMAT_VERSION = 1
 PASS_MARK = 0.9  # at the training length. Below it, longer lengths say nothing about the position method.

@@ -1,0 +1,1 @@
+"""The GPU kernels. Triton itself is imported only when one first runs."""

@@ -1,0 +1,239 @@
+import csv
+import json
+import math
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+from helpers import ROOT, alibi_lm, chain_text, evaluate, fairseq_train, prepare_text, refusal
+
+import alibi_plugin
+from alibi_plugin.evaluation.results import Result, read_results, write_results
+
+NASTY = "=[a]_b & 100% {x} $y$ #1 ~ ^ \\input{z} <b>|*c* --d `e`\nf"
+
+
+def row(checkpoint, perplexity, length=64, **more):
+    return Result(
+        checkpoint,
+        "alibi",
+        64,
+        length,
+        length,
+        "text",
+        tokens=5000 * bool(perplexity),
+        perplexity=perplexity,
+        **{"settings_sha256": "alike"} | more,
+    )
+
+
+def reported(tmp_path, rows, *words):
+    write_results(tmp_path / "in.json", rows)
+    alibi_lm("report", tmp_path / "in.json", "--table", tmp_path / "out.csv", "--table", tmp_path / "out.md", *words)
+    with (tmp_path / "out.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_seeds_become_a_mean_and_its_interval(tmp_path):
+    seeds = [row(f"{seed}.pt", 1000.0 + 10 * seed, seed=seed) for seed in (1, 2, 3)]
+    found = reported(tmp_path, [*seeds, seeds[0], row("1.pt", None, 128, seed=1), row("1.pt", 9.0, 8192, seed=1)])
+    assert [(each["length"], each["seeds"], each["perplexity"]) for each in found] == [
+        ("64", "3", "1020.0"),
+        ("128", "0", ""),
+        ("8192", "0", ""),
+    ]
+    assert float(found[0]["high"]) == pytest.approx(1020 + 4.303 * 10 / 3**0.5)
+    assert "| alibi | 3 | 1,020.0 ± 24.8 | n/a | n/a |" in (tmp_path / "out.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1},
+        {"seed": None},
+        {"settings_sha256": "other"},
+        {"training_sha256": "other"},
+        {"updates": 7},
+        {"data": "other"},
+        {"isolated": True},
+        {"tokens": 900},
+        {"stride": 1},
+        {"train_length": 32},
+        {"dtype": "bfloat16"},
+        {"cache": {"share": 0.1}},
+    ],
+)
+def test_only_seeds_are_averaged(change, tmp_path):
+    found = reported(tmp_path, [row("a.pt", 20.0, seed=1), replace(row("b.pt", 30.0, seed=2), **change)])
+    assert [each["perplexity"] for each in found] == ["20.0", "30.0"]
+    assert found[0]["model"] != found[1]["model"]
+
+
+def test_real_runs_are_grouped_by_their_settings(corpus, trained, tmp_path):
+    paths = [trained(), trained("--seed 2"), trained("--seed 3 --lr 0.003")]
+    rows = evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
+    alibi_lm("report", tmp_path / "scores.json", "--table", tmp_path / "out.csv")
+    found = [
+        (each["seeds"], float(each["perplexity"]))
+        for each in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    ]
+    assert found == [
+        ("2", pytest.approx((rows[0]["perplexity"] + rows[1]["perplexity"]) / 2)),
+        ("1", rows[2]["perplexity"]),
+    ]
+
+
+def test_gains_from_other_lengths_or_targets_stay_apart(corpus, trained, tmp_path):
+    for name, flags, lengths in (("a", "", "16,64"), ("b", "--seed 2", "32,64"), ("c", "--seed 2", "16,128")):
+        alibi_lm(
+            "context", corpus, "--targets 32 --path", trained(flags), "--lengths", lengths, "--json", tmp_path / name
+        )
+    alibi_lm("report", *(tmp_path / name for name in "abc"), "--metric gain --table", tmp_path / "out.csv")
+    found = list(csv.DictReader((tmp_path / "out.csv").read_text().splitlines()))
+    assert [each["seeds"] for each in found] == ["1"] * 6 and len({each["model"] for each in found}) == 3
+
+
+@pytest.mark.parametrize(("finished", "seeds"), [((True, True), ["2", "1"]), ((False, True), ["1", "1", "1"])])
+def test_seeds_with_other_updates_are_averaged_only_if_their_runs_ended(tmp_path, finished, seeds):
+    new = [row(f"{n}.pt", 20.0, seed=n, updates=10**n, settings_sha256="s", finished=finished[n - 1]) for n in (1, 2)]
+    of_an_earlier_release = row("1.pt", 19.0, 128, seed=1, settings_sha256=None)
+    assert [each["seeds"] for each in reported(tmp_path, [*new, of_an_earlier_release])] == seeds
+
+
+def test_seeds_that_were_scored_before_and_after_an_upgrade_are_averaged(tmp_path):
+    """Release 0.1 wrote this hash for that checkpoint, and whole paths."""
+    runs = ROOT / "tests/support/format-1/runs"
+    (new,) = alibi_plugin.load(runs / "alibi.pt").evaluate(runs / "corpus", lengths=[16])
+    assert new.settings_sha256 == "549c62998dff0cf11fe718dd1a393cec80a241f59aed791e6f1a5ddfa81c6de9"
+    old = replace(
+        new, seed=2, checkpoint="/home/a/b.pt", checkpoint_sha256="b", data="the valid split of /home/a/corpus"
+    )
+    assert [each["seeds"] for each in reported(tmp_path, [old, new])] == ["2"]
+
+
+def test_other_training_text_and_another_first_model_are_no_seeds(corpus, trained, tmp_path):
+    other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
+    tuned = [
+        trained(f"--seed {seed} --finetune-from-model {base}")
+        for seed, base in ((3, trained()), (4, trained("--seed 2")))
+    ]
+    paths = [trained(), fairseq_train(other, tmp_path / "run", "--seed 2 --max-update 30"), *tuned]
+    evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
+    assert [each["seeds"] for each in reported(tmp_path, read_results(tmp_path / "scores.json"))] == ["1"] * 4
+
+
+def test_a_strided_curve_is_one_model_also_in_an_older_file(corpus, trained, tmp_path):
+    evaluate(tmp_path, corpus, "--path", trained(), "--lengths 16,32 --stride 16")
+    rows = read_results(tmp_path / "scores.json")
+    for saved in (rows, [replace(each, strided=False) for each in rows]):
+        assert [each["model"] for each in reported(tmp_path, saved)] == ["alibi"] * 2
+
+
+def test_other_tokenizers_are_compared_in_bits_and_other_texts_are_marked(tmp_path):
+    def scored(name, tokens, nll, size=9000):
+        bits = nll * tokens / size / math.log(2)
+        return replace(
+            row(name, math.exp(nll), label=name, data_sha256=name), tokens=tokens, nll=nll, bits_per_byte=bits
+        )
+
+    words, letters = scored("words", 2000, 4.0), scored("letters", 9000, 1.5)
+    assert [float(each["bits per byte"]) for each in reported(tmp_path, [words, letters])] == [
+        each.bits_per_byte for each in (words, letters)
+    ]
+    for rows, flags in (
+        ([words, letters], "--metric perplexity"),
+        ([words, scored("letters", 9000, 1.5, 9900)], "--metric bits-per-byte"),
+    ):
+        assert [each["model"] for each in reported(tmp_path, rows, flags)] == ["words [text A]", "letters [text B]"]
+        assert "can't be compared" in (tmp_path / "out.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"perplexity": "19.5"},
+        {"length": "128"},
+        {"tokens": None},
+        {"label": 16},
+        {"nll": math.nan},
+        {"interval": ["a"]},
+    ],
+)
+def test_an_edited_file_is_named_with_its_field(tmp_path, capsys, change):
+    (path := tmp_path / "edited.json").write_text(
+        json.dumps({"format_version": 1, "results": [row("a", 9.0).as_json() | change]})
+    )
+    assert f"as a row's {next(iter(change))}" in refusal(capsys, "report", path)
+
+
+def test_released_results_open_and_the_plot_suits_a_paper(tmp_path, capsys):
+    released = ROOT / "tests/support/format-1/results.json"
+    alibi_lm("report", released, "--plot", tmp_path / "plot.pdf")
+    printed, pdf = capsys.readouterr().out, (tmp_path / "plot.pdf").read_bytes()
+    assert all(f"{each['perplexity']:.2f}" in printed for each in json.loads(released.read_text())["results"])
+    assert b"/FontFile2" in pdf and b"/Type3" not in pdf and b"/Subtype /Image" not in pdf
+    assert b"/MediaBox [ 0 0 234 " in pdf
+
+
+def test_names_stay_text(tmp_path):
+    found = reported(tmp_path, [row("a.pt", 20.0, label=NASTY)], "--plot", tmp_path / "plot.svg")
+    assert found[0]["model"] == "'" + NASTY
+    markdown_it = pytest.importorskip("markdown_it")
+    tokens = markdown_it.MarkdownIt().enable("table").parse((tmp_path / "out.md").read_text())
+    cells = [[(part.type, part.content) for part in each.children] for each in tokens if each.type == "inline"]
+    assert cells[-2:] == [[("text", NASTY.replace("\n", " "))], [("text", "20.00")]]
+
+
+@pytest.mark.skipif(not (shutil.which("pdflatex") and shutil.which("pdftotext")), reason="needs LaTeX and poppler")
+def test_the_latex_compiles_and_shows_the_names(tmp_path):
+    rows = [
+        row("a.pt", 20.0, label=NASTY, seed=1),
+        row("b.pt", 21.0, label=NASTY, seed=2),
+        row("c.pt", 5.0, label="[1]*"),
+    ]
+    reported(tmp_path, rows, "--table", tmp_path / "table.tex")
+    (tmp_path / "paper.tex").write_text(r"\documentclass{article}\begin{document}\input{table}\end{document}")
+    subprocess.run(
+        ["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"], cwd=tmp_path, check=True, capture_output=True
+    )
+    shown = subprocess.run(["pdftotext", "-layout", tmp_path / "paper.pdf", "-"], capture_output=True, text=True).stdout
+    assert all(part in shown for part in ("& 100% {x} $y$ #1", "\\input{z} <b>|*c* --d", "20.50 ± 6.35", "[1]*"))
+
+
+def test_mistakes_get_one_line(tmp_path, capsys):
+    write_results(good := tmp_path / "good.json", [row("a.pt", 20.0)])
+    write_results(other := tmp_path / "other.json", [row("a.pt", 25.0)])
+    for text in ("", "[]", "[" * 100_000, '{"results": [{"accuracy": 1}], "format_version": 1}'):
+        (tmp_path / "bad.json").write_text(text)
+        assert "holds no results" in refusal(capsys, "report", tmp_path / "bad.json")
+    (tmp_path / "bad.json").write_text('{"format_version": 1,\n"results": [,]}')
+    assert "JSON breaks at line 2" in refusal(capsys, "report", tmp_path / "bad.json")
+    assert "two different results" in refusal(capsys, "report", good, other)
+    assert "no known format" in refusal(capsys, "report", good, "--table", tmp_path / "a.docx")
+    assert "no bits-per-byte" in refusal(capsys, "report", good, "--metric bits-per-byte")
+    assert "the labels are 'alibi'" in refusal(capsys, "report", good, "--rename x y")
+    assert "drop --section" in refusal(capsys, "report", good, "--section context")
+
+
+def test_converted_checkpoints_are_seeds_only_if_their_runs_and_their_averaging_are_alike(corpus, trained, tmp_path):
+    other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
+    first, second = (trained(f"--seed {seed} --store-ema") for seed in (1, 2))
+    elsewhere = fairseq_train(other, tmp_path / "run", "--seed 3 --max-update 30")
+
+    def seeds(name, *conversions):
+        paths = [tmp_path / f"{name}{number}.pt" for number in range(len(conversions))]
+        for path, words in zip(paths, conversions, strict=True):
+            alibi_lm("convert --out", path, "--path", *words)
+        evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
+        return [each["seeds"] for each in reported(tmp_path, read_results(tmp_path / "scores.json"))]
+
+    assert seeds("plain", [first], [second], [elsewhere]) == ["2", "1"]
+    assert seeds("ema", [first, "--ema"], [second, "--ema"]) == ["2"]
+    assert seeds("mixed", [first, "--ema"], [second]) == seeds("mean", [first, first], [second]) == ["1", "1"]
+
+
+def test_results_without_a_hash_of_the_settings_are_averaged_only_under_one_name(tmp_path):
+    names = ["small-seed1/last.pt", "small-seed2/last.pt", "large-seed3/last.pt"]
+    found = reported(tmp_path, [row(name, 100.0, settings_sha256=None) for name in names])
+    assert [each["seeds"] for each in found] == ["2", "1"]
