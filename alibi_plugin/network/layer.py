@@ -53,7 +53,8 @@ class SharedInputs:
 
 
 def narrowest(*windows: int | None) -> int | None:
-    return min(filter(None, windows), default=None)
+    given = [window for window in windows if window]
+    return min(given) if given else None
 
 
 def visible_keys(start: int, time: int, window: int | None) -> int:

@@ -50,7 +50,10 @@ def loss_with_copying(choices: list[Choice], copy_log_prob: Tensor) -> Tensor:
     rest = torch.zeros_like(copy_log_prob)
     for later in choices[1:]:
         rows = max(1, _MAX_KEPT_LOGITS[("cpu", "cuda")[copy_log_prob.is_cuda]] // len(later.weight))
-        parts = zip(later.x.split(rows), later.target.split(rows), strict=True)
+        if torch.compiler.is_compiling():  # which can't count the parts of a band whose size it does not know
+            parts = [(later.x, later.target)]
+        else:
+            parts = list(zip(later.x.split(rows), later.target.split(rows), strict=True))
         nll = [checkpoint(_plain_nll, x, later.weight, target, use_reentrant=False) for x, target in parts]
         rest[later.tokens] += torch.cat(nll)
     return summed_linear_nll(*choices[0][:3], copy_log_prob + rest) + rest.sum()

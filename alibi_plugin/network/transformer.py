@@ -63,7 +63,8 @@ class Transformer(nn.Module):
 
     @property
     def copy_heads(self) -> dict[str, Pointer | NeuralCache]:
-        return {name: head for name in ("pointer", "neural_cache") if (head := getattr(self, name)) is not None}
+        heads = {"pointer": self.pointer, "neural_cache": self.neural_cache}
+        return {name: head for name, head in heads.items() if head is not None}
 
     @property
     def widest_window(self) -> int | None:

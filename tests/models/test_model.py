@@ -16,10 +16,12 @@ from helpers import (
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
+from alibi_plugin.kernels import output_layer
 from alibi_plugin.kernels.native import launch
 from alibi_plugin.models.flags import AlibiFlags
 from alibi_plugin.network import DecodingState, NetworkConfig
 from alibi_plugin.network import loss as softmax
+from alibi_plugin.network.config import Role, settings_with
 
 PAD = 1
 TIED_ADAPTIVE = {
@@ -141,8 +143,8 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
 @pytest.mark.parametrize("by_torch", [False, True])
 def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, by_torch, monkeypatch):
     if by_torch:
-        monkeypatch.setattr(softmax.native, "takes", lambda *_: False)
-    monkeypatch.setattr(softmax, "_CPU_TILE", (32, 7))  # so that tiles are ragged in both directions
+        monkeypatch.setattr(output_layer.native, "takes", lambda *_: False)
+    monkeypatch.setattr(output_layer, "_CPU_TILE", (32, 7))  # so that tiles are ragged in both directions
     model, tokens = small_model(**flags).train(), random_tokens(3, 41)
     inputs, target = tokens[:, :-1], tokens[:, 1:].clone()
     target[0, 30:], target[1, 0] = PAD, 17  # 17 has the padding's index inside its cluster
@@ -175,7 +177,7 @@ def test_the_fused_loss_in_half_precision(dtype, scale):
 def test_wikitext_103s_vocabulary_is_scored_without_holding_its_logits(flags):
     model = small_model(words=267_744, decoder_embed_dim=16, decoder_layers=1, **flags)
     with torch.profiler.profile(profile_memory=True) as profile:
-        nll = model.decoder.token_nll(torch.randn(600, 16), random_tokens(600, words=267_744))
+        nll = model.target_log_probs(random_tokens(6, 100), random_tokens(6, 100, words=267_744))
     assert nll.isfinite().all()
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 600 * 267_744 * 4 / 100
 
@@ -199,7 +201,7 @@ def test_wiki103_has_the_stock_architectures_settings_and_shapes():
 
 
 def test_the_networks_defaults_are_those_of_the_flags():
-    task = {"tokens_per_sample", "max_target_positions", "add_bos_token", *NetworkConfig.NOT_FLAGS}
+    task = {"tokens_per_sample", "max_target_positions", "add_bos_token", *settings_with(Role.DICTIONARY)}
     defaults = {name: value for name, value in vars(NetworkConfig(60)).items() if name not in task}
     assert defaults == {name: getattr(AlibiFlags(), name) for name in defaults}
 

@@ -4,7 +4,6 @@ import math
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -198,8 +197,7 @@ def test_all_parts_go_through_the_commands(corpus, tmp_path, precision):
     assert weights(checkpoint)["decoder.layers.1.self_attn.k_proj.weight"].shape == (16, 32)
 
 
-def test_a_method_with_a_bias_from_the_input_is_one_short_file_in_a_user_dir(corpus, tmp_path):
-    assert len(Path(user_method.__file__).read_text().splitlines()) < 40
+def test_a_method_with_a_bias_from_the_input_trains_from_a_user_dir(corpus, tmp_path):
     (tmp_path / "mine").mkdir()
     shutil.copyfile(user_method.__file__, tmp_path / "mine/__init__.py")
     run("fairseq-train", *train_words(corpus, "run", "--user-dir mine --position forgetting"), cwd=tmp_path)

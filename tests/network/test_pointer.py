@@ -146,9 +146,8 @@ def test_loss_and_scoring_hold_no_table_of_the_length_by_itself_or_by_the_vocabu
 
 def test_features_alone_are_refused_as_they_would_bypass_the_pointer():
     network, tokens = copying("pointer"), random_tokens(1, 5)
-    for bypass in (network.output_layer,):
-        with pytest.raises(UserError, match="needs the tokens"):
-            bypass(network.predict(tokens).features)
+    with pytest.raises(UserError, match="needs the tokens"):
+        network.output_layer(network.predict(tokens).features)
 
 
 @pytest.mark.parametrize("flags", ["", f"{ADAPTIVE} --criterion fused_cross_entropy --fp16"], ids=["plain", "adaptive"])

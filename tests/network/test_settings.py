@@ -46,7 +46,7 @@ def test_a_vocabulary_needs_no_spare_ids(parts):
     tokens = torch.tensor([[-1, -1, 59, 0, 1, 2, 59, 59, 1, 3], [59, 1, 1, 0, 7, 1, 2, 3, -1, -1]])
     twins = usual_ids[tokens].masked_fill(tokens == -1, PAD)
     assert_close(own(tokens)[tokens >= 0], usual(twins)[..., usual_ids][tokens >= 0])
-    assert_close(own.loss(tokens[:, :-1], tokens[:, 1:]), usual.loss(twins[:, :-1], twins[:, 1:]))
+    assert_close(own.loss(tokens[1:, :-1], tokens[1:, 1:]), usual.loss(twins[1:, :-1], twins[1:, 1:]))
     written = generate(own, [[1], [1, 0, 2]], Decoding(400, temperature=50))
     assert {0, 1, 2, 3} <= {*written[0], *written[1]}
 

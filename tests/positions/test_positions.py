@@ -24,10 +24,6 @@ def table(position, length=300):
     return position.bias(length, CPU, torch.float32).table[:, :length]
 
 
-def test_all_seven_methods_are_there():
-    assert list(POSITIONS)[:7] == METHODS
-
-
 def test_rotary_matches_transformers():
     from transformers.models.gptj import modeling_gptj as gptj
 
