@@ -24,7 +24,7 @@ from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text
 from alibi_plugin.network import Transformer, generate
-from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, UNK, Decoding, ModelOptions
+from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, Decoding, ModelOptions
 from alibi_plugin.text.codec import TokenStream
 
 if TYPE_CHECKING:
@@ -128,7 +128,7 @@ class LanguageModel:
         return Request([self.network.config.start_token, *whole], len(whole) - shared)
 
     def note_unknown(self, texts: list[list[int]], whose: str) -> None:
-        if unknown := sum(ids.count(UNK) for ids in texts):
+        if unknown := sum(token == self.codec.unknown_id for ids in texts for token in ids):
             logger.warning("the model does not know %d of the %s words, and sees them as <unk>", unknown, whose)
 
     @_leaving_logging_alone()

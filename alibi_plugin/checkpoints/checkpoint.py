@@ -25,7 +25,7 @@ from alibi_plugin.network.variant import Variant
 from alibi_plugin.options import DEFAULT_BACKEND, flag
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TextCodec
-from alibi_plugin.text.hf_tokenizer import codec_for, reads_whole_text
+from alibi_plugin.text.hf_tokenizer import codec_for
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 if TYPE_CHECKING:
@@ -67,12 +67,17 @@ class Checkpoint:
         trained = reading.trained_vocabulary(state, path) or vocabulary
         if trained is None:
             raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
-        vocabulary = None if reads_whole_text(trained) else vocabulary  # such a model gets a corpus as text
+        vocabulary = None if trained.pretrained else vocabulary  # such a model gets a corpus as text
         reading.check_vocabulary(state, path, vocabulary or trained)
         if vocabulary is not None:
             trained = trained.completed_by(vocabulary)
         return cls(
-            path, state, NetworkConfig.from_flags(flags, trained.symbols), trained, sha256(path), name=short_name(path)
+            path,
+            state,
+            NetworkConfig.from_flags(flags, trained.symbols, **trained.special_ids),
+            trained,
+            sha256(path),
+            name=short_name(path),
         )
 
     @property

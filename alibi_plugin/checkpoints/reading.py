@@ -16,9 +16,11 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.positions import POSITIONS
 from alibi_plugin.positions.base import parse_options, with_options
 from alibi_plugin.text.containers import LFS_POINTER
-from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
+from alibi_plugin.text.hf_tokenizer import TheirTokenizer, whole_text_vocabulary
+from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, TOKENIZER_MODEL, Vocabulary
 
 FORMAT_VERSION = 1
+OWN_IDS_FORMAT_VERSION = 2  # only for converted models, whose ids release 0.1 would take for fairseq's
 RECORD = "alibi_plugin"  # our key in the checkpoint's "task_state", which stock fairseq carries and ignores
 
 State = dict[str, Any]
@@ -62,8 +64,9 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True) -> State
         raise UserError(_why_unreadable(path, error)) from None
     if not isinstance(state, dict) or "model" not in state or not (state.get("cfg") or state.get("args")):
         raise UserError(f"{path} is not a fairseq checkpoint; give a file written by fairseq-train")
-    if (version := _record(state).get("format_version", 0)) > FORMAT_VERSION:
-        raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
+    if (version := _record(state).get("format_version", 0)) > OWN_IDS_FORMAT_VERSION:
+        raise UserError(f"{path} has format {version}, which comes from a later release; upgrade it")
+    _restore_own_ids(state)
     _restore_changed_defaults(state)
     return state
 
@@ -118,7 +121,8 @@ def stock_position(model: dict[str, Any]) -> str:
 
 
 def make_record(vocabulary: Vocabulary, run: RunRecord | None = None) -> dict[str, Any]:
-    return {RECORD: {"format_version": FORMAT_VERSION, "files": vocabulary.files} | ({"run": vars(run)} if run else {})}
+    version = OWN_IDS_FORMAT_VERSION if vocabulary.pretrained else FORMAT_VERSION
+    return {RECORD: {"format_version": version, "files": vocabulary.files} | ({"run": vars(run)} if run else {})}
 
 
 def run_record(state: State) -> RunRecord:
@@ -161,6 +165,19 @@ def check_vocabulary(state: State, path: Path, vocabulary: Vocabulary) -> None:
 
 def _record(state: State) -> dict[str, Any]:
     return (state.get("task_state") or {}).get(RECORD, {})
+
+
+def _restore_own_ids(state: State) -> None:
+    """Release 0.1 renumbered a converted model's tokens, to put four of them where fairseq has its special symbols."""
+    files = _record(state).get("files", {})
+    if not (old := Vocabulary(files, "").pretrained) or "specials" not in old:
+        return
+    order = torch.tensor([*old["specials"], *(each for each in range(old["size"]) if each not in old["specials"])])
+    for name in state["model"].keys() & {"decoder.embed_tokens.weight", "decoder.output_projection.weight"}:
+        state["model"][name] = state["model"][name][order.argsort()]
+    _, _, start, unknown = old["specials"]
+    tokenizer = TheirTokenizer(files[TOKENIZER_MODEL], start, unknown, old["end"], old["splits_specials"])
+    files.update(whole_text_vocabulary(tokenizer, old["size"], "").files)
 
 
 def _restore_changed_defaults(state: State) -> None:

@@ -18,7 +18,7 @@ from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
 from alibi_plugin.text.documents import Document
 from alibi_plugin.text.encoding import check_encoding
-from alibi_plugin.text.hf_tokenizer import WholeTextCodec, codec_for, reads_whole_text
+from alibi_plugin.text.hf_tokenizer import WholeTextCodec, codec_for
 from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -88,7 +88,7 @@ def _split_for(
     vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None, isolates: bool = False
 ) -> TokenStream:
     """A model with a tokenizer of its own gets the text that the split's tokens spell."""
-    if not reads_whole_text(vocabulary):
+    if not vocabulary.pretrained:
         return read_split(data, split, first_tokens)
     tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
     if not tokens.is_spelt:

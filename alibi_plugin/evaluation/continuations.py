@@ -9,7 +9,6 @@ from torch.nn.utils.rnn import pad_sequence
 from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.scoring import batch_tokens_for
 from alibi_plugin.network import Transformer
-from alibi_plugin.options import PAD
 from alibi_plugin.progress import progress
 
 _LOG_PROBS_AT_ONCE = 2**26
@@ -62,12 +61,16 @@ def _batches(network: Transformer, requests: Sequence[Request], greedy: bool) ->
 def _answer(network: Transformer, requests: list[Request], greedy: bool) -> list[Answer]:
     """Padding goes on the left, so that only the last positions need an output."""
     inputs, target = (
-        pad_sequence([torch.tensor(row) for row in rows], True, PAD, "left").to(network.device)
+        pad_sequence([torch.tensor(row) for row in rows], True, network.config.pad_id, "left").to(network.device)
         for rows in ([each.ids[:-1] for each in requests], [each.ids[-each.scored :] for each in requests])
     )
     prediction = network.predict(inputs, last=target.size(1))
     log_probs = -prediction.nll(target).double().sum(1)
     if not log_probs.isfinite().all():
         raise UserError("the model's probabilities are not finite; it has diverged, or needs float32")
-    agrees = ((prediction.log_probs().argmax(2) == target) | (target == PAD)).all(1).tolist() if greedy else None
+    agrees = (
+        ((prediction.log_probs().argmax(2) == target) | (target == prediction.pad_id)).all(1).tolist()
+        if greedy
+        else None
+    )
     return [Answer(value, agrees[row] if agrees else None) for row, value in enumerate(log_probs.tolist())]

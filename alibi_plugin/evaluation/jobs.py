@@ -20,7 +20,7 @@ from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text, paired
 from alibi_plugin.interop.baselines import Pretrained, Repository, is_pretrained
 from alibi_plugin.names import short_names
-from alibi_plugin.options import UNK, ModelOptions
+from alibi_plugin.options import ModelOptions
 from alibi_plugin.text.codec import TokenStream
 
 logger = logging.getLogger(__name__)
@@ -96,7 +96,7 @@ def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_ot
     tokens = replace(source, isolates_documents=protocol.isolate_documents).tokens(checkpoint.vocabulary)
     if protocol.isolate_documents and not tokens.documents:
         raise UserError(f"{tokens.name} does not mark its documents; prepare it with --mark-documents, or use --text")
-    if source.text and (unknown := np.mean(tokens.ids == UNK)) > 0.5 and not tokens.is_spelt:
+    if source.text and (unknown := np.mean(tokens.ids == checkpoint.codec.unknown_id)) > 0.5 and not tokens.is_spelt:
         raise UserError(
             f"{unknown:.0%} of {tokens.name} is unknown to {checkpoint.name}, and <unk> is easy to predict; "
             "tokenize the text as the training text was, or score a model of `prepare`'s default tokenizer"

@@ -47,9 +47,11 @@ class Passages:
             control_rows, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
         else:
             origin = other.name
-            control_rows = _rows(other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest)
+            control_rows = _rows(
+                other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest, text.start_id
+            )
         sample = Sample(stops - 1, len(text.ids), [end for _, end in text.documents])
-        rows, note = _rows(text.ids, stops, longest), "; ".join(notes)
+        rows, note = _rows(text.ids, stops, longest, text.start_id), "; ".join(notes)
         return cls(rows, control_rows, printable(origin), sample, text.marks_documents, shortest, note)
 
     @property
@@ -124,9 +126,9 @@ def _spread(values: np.ndarray, most: int) -> np.ndarray:
     return values if len(values) <= most else values[(2 * np.arange(most) + 1) * len(values) // (2 * most)]
 
 
-def _rows(ids: np.ndarray, stops: np.ndarray, length: int) -> np.ndarray:
+def _rows(ids: np.ndarray, stops: np.ndarray, length: int, start_id: int) -> np.ndarray:
     places = stops[:, None] + np.arange(-length - 1, 0)
-    return np.where(places < 0, EOS, ids[places].astype(np.int64))  # a text follows one </s>
+    return np.where(places < 0, start_id, ids[places].astype(np.int64))
 
 
 def _as_one_document(text: TokenStream) -> np.ndarray:

@@ -10,7 +10,6 @@ from torch import Tensor
 from alibi_plugin.devices import Ranks
 from alibi_plugin.evaluation.windows import Windows, plan_windows
 from alibi_plugin.network import DecodingState, Prediction, Transformer
-from alibi_plugin.options import EOS
 from alibi_plugin.progress import Advance
 
 # Small batches stay in a CPU's cache, and in memory that the allocator reuses.
@@ -93,7 +92,7 @@ def _parts(start: int, stop: int, size: int) -> list[slice]:
 def _inputs(decoder: Transformer, ids: np.ndarray, part: slice) -> Tensor:
     """Input i is token i − 1, and input 0 is </s>."""
     earlier = ids[max(0, part.start - 1) : part.stop - 1]
-    return _on_device(decoder, earlier if part.start else np.insert(earlier, 0, EOS))
+    return _on_device(decoder, earlier if part.start else np.insert(earlier, 0, decoder.config.eos_id))
 
 
 def _on_device(decoder: Transformer, ids: np.ndarray) -> Tensor:

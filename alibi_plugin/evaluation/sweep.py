@@ -24,7 +24,7 @@ from alibi_plugin.files import printable
 from alibi_plugin.interop.baselines import Pretrained
 from alibi_plugin.network import Transformer
 from alibi_plugin.network.packing import check_marked
-from alibi_plugin.options import UNK, flag
+from alibi_plugin.options import flag
 from alibi_plugin.positions import position_class
 from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.progress import progress
@@ -159,7 +159,9 @@ class Sweep:
             interval=exp_mean_interval(losses, sample),
             word_perplexity=perplexity(total, size and self.stream.words),
             bits_per_byte=bits_per_byte(total, size),
-            unknown_rate=0.0 if self.stream.is_spelt else float(np.mean(self.stream.ids == UNK)),
+            unknown_rate=0.0
+            if self.stream.is_spelt
+            else float(np.mean(self.stream.ids == self.checkpoint.codec.unknown_id)),
             loss_by_position=loss_by_position(losses, np.concatenate(contexts), sample),
             note="; ".join(filter(None, [row.note, *self._caveats(row)])),
             losses=losses,

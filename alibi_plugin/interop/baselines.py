@@ -20,8 +20,7 @@ from alibi_plugin.files import printable
 from alibi_plugin.names import short_name
 from alibi_plugin.network import NetworkConfig, Prediction, Transformer
 from alibi_plugin.network.loss import log_softmax
-from alibi_plugin.options import PAD
-from alibi_plugin.text.hf_tokenizer import TheirTokenizer, WholeTextCodec, whole_text_vocabulary
+from alibi_plugin.text.hf_tokenizer import TheirTokenizer, whole_text_vocabulary
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
 _LOGITS_AT_ONCE = 2**22
@@ -141,11 +140,15 @@ class Pretrained(Checkpoint):
         tokenizer = repository.tokenizer()
         size, settings = _checked_vocabulary_size(model, path), model.config.get_text_config()
         limit = getattr(settings, "max_position_embeddings", None) or getattr(settings, "max_seq_len", None)
-        vocabulary = whole_text_vocabulary(tokenizer, size, [None, None, tokenizer.start, tokenizer.unknown], str(path))
+        vocabulary = whole_text_vocabulary(tokenizer, size, str(path))
         shortest = shortest or (max(1, limit // 16) if limit else _DEFAULT_SHORTEST)
         held = 16 * model.get_input_embeddings().weight.size(1) + 2 * size  # for each token, which sizes the batches
         config = NetworkConfig(
-            len(vocabulary.symbols), tokens_per_sample=shortest, decoder_ffn_embed_dim=held, position="none"
+            len(vocabulary.symbols),
+            tokens_per_sample=shortest,
+            decoder_ffn_embed_dim=held,
+            position="none",
+            **vocabulary.special_ids,
         )
         return cls(
             path,
@@ -187,15 +190,12 @@ def _checked_vocabulary_size(model: Any, path: Path) -> int:
 
 
 class _Borrowed(Transformer):
-    """Takes our ids, and answers as our network does."""
-
-    their_ids: Tensor
+    """Answers as our network does."""
 
     def __init__(self, source: Pretrained) -> None:
         nn.Module.__init__(self)
         self.config, self.source, self.neural_cache = source.config, source, None
         self.model, self.embed_positions = source.repository.model(), source.config.new_position()
-        self.register_buffer("their_ids", torch.from_numpy(WholeTextCodec(source.vocabulary).their_ids))
         self._bos = source.repository.added_bos() if source.kind != "alibi_lm" else None
         self._keeps_some = "logits_to_keep" in inspect.signature(self.model.forward).parameters
 
@@ -210,12 +210,12 @@ class _Borrowed(Transformer):
         return super().to(torch.empty(0, device=self.device).to(*args, **kwargs).device)
 
     def predict(self, tokens: Tensor, state: Any = None, last: int | None = None, *_: Any, **__: Any) -> Prediction:
-        last, inputs = last or tokens.size(1), self.their_ids[tokens]
+        last, inputs = last or tokens.size(1), tokens.clone()
         if self._bos is not None:  # such a model has never seen an input without it
             inputs[:, 0] = self._bos
         options = {"use_cache": False} | ({"logits_to_keep": last} if self._keeps_some else {})
         logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
-        return _Logits(logits[:, -last:], log_softmax, self._choices, their_ids=self.their_ids)
+        return _Logits(logits[:, -last:], log_softmax, self._choices)
 
     def check_length(self, length: int) -> None:
         if self.source.limit and length > self.source.limit:
@@ -224,11 +224,9 @@ class _Borrowed(Transformer):
 
 @dataclass(frozen=True, kw_only=True)
 class _Logits(Prediction):
-    their_ids: Tensor
-
     def nll(self, target: Tensor) -> Tensor:
         rows = max(1, _LOGITS_AT_ONCE // self.features.size(2))
-        theirs = self.their_ids[target].clamp(min=0).flatten()
+        theirs = target.flatten()
         parts = zip(self.features.flatten(0, 1).split(rows), theirs.split(rows), strict=True)
         nll = torch.cat([F.nll_loss(log_softmax(logits), ids, reduction="none") for logits, ids in parts])
-        return nll.view_as(target).masked_fill(target == PAD, 0)
+        return nll.view_as(target)

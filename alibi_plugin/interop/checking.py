@@ -11,7 +11,7 @@ from torch import Tensor
 
 from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.network import Transformer
-from alibi_plugin.options import SPECIALS, UNK
+from alibi_plugin.options import SPECIALS
 from alibi_plugin.text.codec import TextCodec
 
 SCORED = 32  # of the sample's last positions
@@ -57,7 +57,7 @@ def _suits(line: str, codec: TextCodec, as_written: bool) -> bool:
     if not line.replace("\t", " ").isprintable() or "<pad>" in line:
         return False
     ids = codec.prompt_ids(line)
-    return not as_written or (UNK not in ids and codec.decode(ids) == line)
+    return not as_written or (codec.unknown_id not in ids and codec.decode(ids) == line)
 
 
 def own_ids(network: Transformer, codec: TextCodec, text: str) -> list[int]:

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers.pre_tokenizers import ByteLevel
 from torch import Tensor
 
 from alibi_plugin.attention.bias import geometric_slopes
@@ -17,8 +16,7 @@ from alibi_plugin.interop.baselines import Repository, quiet_transformers
 from alibi_plugin.interop.checking import SCORED, Answer, MissingTool, compared, own_ids, sample_text
 from alibi_plugin.interop.formats.bloom import LAYER_NAMES
 from alibi_plugin.network import NetworkConfig
-from alibi_plugin.text.hf_tokenizer import TheirTokenizer, WholeTextCodec, whole_text_vocabulary
-from alibi_plugin.text.tokenizers import HuggingFace
+from alibi_plugin.text.hf_tokenizer import WholeTextCodec, whole_text_vocabulary
 
 _BLOOM_LENGTH = 2048  # at which the published ones were trained; their settings don't all say
 _USUAL_BIAS_MAX = 8
@@ -42,7 +40,7 @@ def import_model(path: Path, destination: Path) -> str:
         )
     flags = (_bloom_flags if settings.model_type == "bloom" else _mpt_flags)(settings, path)
     tokenizer, size = repository.tokenizer(), settings.vocab_size
-    vocabulary = whole_text_vocabulary(tokenizer, size, _specials(tokenizer, size, path), str(path))
+    vocabulary = whole_text_vocabulary(tokenizer, size, str(path))
     model = repository.model()
     if lost := [name for name in model.unused_weights if not name.startswith("lm_head")]:
         raise UserError(f"{path} has the weight {lost[0]}, which transformers would ignore; it can't be converted")
@@ -51,9 +49,9 @@ def import_model(path: Path, destination: Path) -> str:
     flags |= {"decoder_ffn_embed_dim": 4 * settings.hidden_size, "norm_epsilon": settings.layer_norm_epsilon}
     flags |= {"decoder_embed_dim": settings.hidden_size, "decoder_layers": settings.num_hidden_layers}
     config = NetworkConfig.from_flags(
-        flags | {"decoder_attention_heads": settings.num_attention_heads}, vocabulary.symbols
+        flags | {"decoder_attention_heads": settings.num_attention_heads}, vocabulary.symbols, **vocabulary.special_ids
     )
-    weights = _weights(model, config, torch.from_numpy(WholeTextCodec(vocabulary).their_ids))
+    weights = _weights(model, config)
     cfg = {"model": recorded_flags(config), "task": {"_name": "language_modeling"}}
     with built_aside(destination) as aside:
         with aside.open("wb") as file:
@@ -91,35 +89,15 @@ def _refuse(path: Path, **unusual: Any) -> None:
         raise UserError(f"{path} has {found[0]}, which our network lacks; it can't be converted")
 
 
-def _specials(tokenizer: TheirTokenizer, size: int, path: Path) -> list[int]:
-    """Our four special ids must be among the model's own, or its softmax would change. Those that no text has suit."""
-    library = HuggingFace(tokenizer.saved).library
-    ids, added = library.get_vocab(), library.get_added_tokens_decoder()
-    unused = sorted({*range(size)} - {*ids.values()}, reverse=True)
-    ids = {piece: index for piece, index in ids.items() if index < size}
-    is_bytes = ids.keys() >= {*ByteLevel.alphabet()}
-    never_in_utf8 = [ids[chr(byte)] for byte in range(0xF8, 0x100)] if is_bytes else []
-    markers = sorted(
-        (each for each in added if added[each].special and each < size),
-        key=lambda each: (added[each].content == tokenizer.end, "pad" not in added[each].content),
-    )
-    spare = [each for each in (*unused, *never_in_utf8, *markers) if each not in (tokenizer.start, tokenizer.unknown)]
-    if len(spare) < 3 - (tokenizer.unknown is not None):
-        raise UserError(
-            f"{path} has too few special or unused tokens for our four; add some, and resize its embeddings"
-        )
-    return [spare[1], spare[0], tokenizer.start, spare[2] if tokenizer.unknown is None else tokenizer.unknown]
-
-
-def _weights(model: Any, config: NetworkConfig, their_ids: Tensor) -> dict[str, Tensor]:
+def _weights(model: Any, config: NetworkConfig) -> dict[str, Tensor]:
     is_bloom = model.config.model_type == "bloom"
     names = dict(_ENDS[model.config.model_type])
     for index in range(config.decoder_layers):
         pairs = zip(LAYER_NAMES if is_bloom else _MPT_LAYER, _OUR_LAYER, strict=True)
         names |= {f"{'h' if is_bloom else 'blocks'}.{index}.{old}": f"layers.{index}.{new}" for old, new in pairs}
-    weights = {"embed_tokens.weight": model.get_input_embeddings().weight.detach()[their_ids]}
+    weights = {"embed_tokens.weight": model.get_input_embeddings().weight.detach()}
     if not config.share_decoder_input_output_embed:
-        weights["output_projection.weight"] = model.get_output_embeddings().weight.detach()[their_ids]
+        weights["output_projection.weight"] = model.get_output_embeddings().weight.detach()
     for old, new in names.items():
         module = model.transformer.get_submodule(old)
         bias = module.weight.new_zeros(len(module.weight)) if module.bias is None else module.bias
@@ -157,6 +135,6 @@ def _checked(checkpoint: Checkpoint, model: Any, tokenizer: Any, start: int) -> 
         with quiet_transformers():
             ids = [start, *tokenizer(text, add_special_tokens=False).input_ids]
         logits = model(torch.tensor([ids]), logits_to_keep=SCORED, use_cache=False).logits[0]
-        return Answer(codec.our_ids[ids].tolist(), logits[:, codec.their_ids])
+        return Answer(ids, logits)
 
     return compared(network, own_ids(network, codec, text), "transformers", answer)

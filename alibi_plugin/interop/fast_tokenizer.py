@@ -24,7 +24,9 @@ def fast_tokenizer(codec: TextCodec, start: int) -> Tokenizer:
     """It puts `start` before each text."""
     if isinstance(codec.tokenizer, Moses):
         raise UserError("no other tool cuts text by Moses's rules; export a model of `prepare`'s default tokenizer")
-    if isinstance(codec.tokenizer, HuggingFace):
+    if isinstance(codec, WholeTextCodec):
+        tokenizer = Tokenizer.from_str(codec.tokenizer.library.to_str())
+    elif isinstance(codec.tokenizer, HuggingFace):
         tokenizer = _renumbered(codec, codec.tokenizer)
     elif isinstance(codec.tokenizer, SentencePiece):
         tokenizer = _from_sentencepiece(codec)
@@ -46,8 +48,8 @@ def tokenizer_settings(codec: TextCodec, tokenizer: Tokenizer) -> dict[str, Any]
     if not isinstance(codec, WholeTextCodec):
         return settings | {"pad_token": _PADDING, "eos_token": _END}
     settings |= {"eos_token": codec.end_of_text, "split_special_tokens": codec.tokenizer.library.encode_special_tokens}
-    start = tokenizer.id_to_token(EOS)
-    return settings | {"pad_token": tokenizer.id_to_token(PAD)} | ({} if start == "\n" else {"bos_token": start})
+    start = tokenizer.id_to_token(codec.start_id)
+    return settings | {"pad_token": codec.end_of_text or start} | ({} if start == "\n" else {"bos_token": start})
 
 
 def sentencepiece_model(codec: TextCodec, extra: str) -> Any:
@@ -163,24 +165,12 @@ def _subword_model(model: Any, names: list[str]) -> Any:
 
 def _renumbered(codec: TextCodec, source: HuggingFace) -> Tokenizer:
     saved = json.loads(source.library.to_str())
-    if isinstance(codec, WholeTextCodec):
-        ours = dict(enumerate(codec.our_ids.tolist()))
-        names = [source.library.id_to_token(theirs) or f"<unused {theirs}>" for theirs in codec.their_ids.tolist()]
-        if names[PAD] not in [each["content"] for each in saved["added_tokens"]]:
-            names[PAD] = _PADDING  # a byte that UTF-8 never has goes by the name of a letter, such as ø
-    else:
-        _check_nothing_is_missing(codec)
-        ours, names = (
-            {index: codec.vocabulary.ids[symbol] for index, symbol in source.pieces.items()},
-            piece_names(codec),
-        )
+    _check_nothing_is_missing(codec)
+    ours, names = {index: codec.vocabulary.ids[symbol] for index, symbol in source.pieces.items()}, piece_names(codec)
     kept = [each for each in saved["added_tokens"] if names[ours[each["id"]]] == each["content"]]
     saved |= {"added_tokens": [each | {"id": ours[each["id"]]} for each in kept], "post_processor": None}
     _renumber_model(saved["model"], names, ours)
-    text = json.dumps(saved)
-    if isinstance(codec, WholeTextCodec):
-        return Tokenizer.from_str(text)
-    tokenizer = Tokenizer.from_str(text.replace('"prepend_scheme": "first"', '"prepend_scheme": "always"'))
+    tokenizer = Tokenizer.from_str(json.dumps(saved).replace('"prepend_scheme": "first"', '"prepend_scheme": "always"'))
     tokenizer.decoder = _line_decoder(source)
     return tokenizer
 

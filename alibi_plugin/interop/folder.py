@@ -13,7 +13,7 @@ from alibi_plugin.errors import import_extra
 from alibi_plugin.interop.baselines import Repository
 from alibi_plugin.interop.checking import SCORED, Answer, MissingTool
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer, tokenizer_settings
-from alibi_plugin.options import BOS, PAD, VERSION
+from alibi_plugin.options import VERSION
 
 _TOKENS_AT_ONCE = 128  # BLOOM holds all their scores
 
@@ -48,8 +48,12 @@ def write_folder(
     tokenizer = fast_tokenizer(codec, config.start_token)
     roles = tokenizer_settings(codec, tokenizer)
     end = roles["eos_token"] and tokenizer.token_to_id(roles["eos_token"])
-    ids = {"bos_token_id": config.start_token, "eos_token_id": end, "pad_token_id": PAD}
-    never = [token for token in (BOS, PAD, *config.fillers) if token != end]
+    ids = {
+        "bos_token_id": config.start_token,
+        "eos_token_id": end,
+        "pad_token_id": tokenizer.token_to_id(roles["pad_token"]),
+    }
+    never = [token for token in config.unwritten_ids if token != end]
     folder.mkdir()
     _write_json(folder / "config.json", settings | ids | {"vocab_size": config.vocabulary, "dtype": "float32"})
     _write_json(folder / "generation_config.json", ids | {"suppress_tokens": never})

@@ -101,7 +101,8 @@ class HarnessModel(LM):
         request = self.model.request((kept, context[len(kept) :] + join + continuation))
         if request.scored > self.max_length:
             raise UserError(f"a continuation has {request.scored:,} tokens; raise --max-length to that")
-        if request.ids[len(request.ids) - request.scored :].count(UNK) > continuation.count(SPECIALS[UNK]):
+        answer = request.ids[len(request.ids) - request.scored :]
+        if sum(token == self.model.codec.unknown_id for token in answer) > continuation.count(SPECIALS[UNK]):
             raise UserError(
                 f"the model lacks a word of the answer {continuation[:40]!r}, which would be scored as a cheap <unk>; "
                 "use a model of `prepare`'s default tokenizer"

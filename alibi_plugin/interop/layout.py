@@ -11,7 +11,6 @@ from torch import Tensor
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import DecodingState
-from alibi_plugin.options import PAD
 
 _HIDDEN = -1e4  # or less, in an additive mask
 
@@ -23,18 +22,18 @@ class Layout(NamedTuple):
 
 
 def layout_of(
-    tokens: Tensor, mask: Tensor | None, position_ids: Tensor | None, state: DecodingState | None, absolute: bool
+    is_token: Tensor, mask: Tensor | None, position_ids: Tensor | None, state: DecodingState | None, absolute: bool
 ) -> Layout:
-    """Of (B, T) tokens that follow those in `state`. An `absolute` method can't have its positions shifted."""
-    time, past = tokens.size(1), state.length if state else 0
-    columns = torch.arange(past, past + time, device=tokens.device)
+    """Of (B, T) inputs after those in `state`, true but at <pad>. `absolute` positions can't be shifted."""
+    time, past = is_token.size(1), state.length if state else 0
+    columns = torch.arange(past, past + time, device=is_token.device)
     if mask is not None and mask.dim() == 4:
-        visible, starts = _read_square(mask.expand(len(tokens), -1, -1, -1), tokens != PAD, past)
+        visible, starts = _read_square(mask.expand(len(is_token), -1, -1, -1), is_token, past)
     else:
-        visible = _read_row(torch.ones_like(tokens) if mask is None else mask, time, past)
-        starts = torch.zeros_like(tokens, dtype=torch.bool) if position_ids is None else position_ids == 0
+        visible = _read_row(torch.ones_like(is_token) if mask is None else mask, time, past)
+        starts = torch.zeros_like(is_token, dtype=torch.bool) if position_ids is None else position_ids == 0
     _check_padding(visible, state)
-    real, counted = visible[:, past:] & (tokens != PAD), (visible.cumsum(1)[:, past:] - 1).clamp(min=0)
+    real, counted = visible[:, past:] & is_token, (visible.cumsum(1)[:, past:] - 1).clamp(min=0)
     starts = starts & real & (counted > 0)
     positions = counted.minimum(columns - _latest(starts, columns))
     if position_ids is not None:

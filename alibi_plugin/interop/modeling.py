@@ -19,7 +19,7 @@ from alibi_plugin.interop.layout import Layout, layout_of
 from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SharedInputs, Transformer
 from alibi_plugin.network.loss import log_softmax
 from alibi_plugin.network.transformer import attach_layer_positions
-from alibi_plugin.options import PAD, UNK
+from alibi_plugin.options import UNK
 from alibi_plugin.positions import Position
 
 _CACHE = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
@@ -163,12 +163,13 @@ class AlibiModel(AlibiPreTrainedModel):
         tokens, state = self._tokens(input_ids, inputs_embeds), past_key_values if cache is None else cache
         if not isinstance(state, AlibiCache | None):
             raise TypeError("this model takes only a cache that it has returned; pass none for the first tokens")
-        layout = layout_of(tokens, attention_mask, position_ids, state, self.decoder.embed_positions.absolute)
+        pad_id = self.decoder.config.pad_id
+        layout = layout_of(tokens != pad_id, attention_mask, position_ids, state, self.decoder.embed_positions.absolute)
         state = self._state(state, use_cache, layout)
         hiddens: list[Tensor] | None = [] if self._wants("output_hidden_states", output_hidden_states) else None
         weights: list[Tensor] | None = [] if self._wants("output_attentions", output_attentions) else None
         prediction = self.decoder.predict(
-            tokens.masked_fill(~layout.real, PAD),
+            tokens.masked_fill(~layout.real, pad_id),
             state,
             last=head_takes if hiddens is None and weights is None else None,
             hiddens=hiddens,

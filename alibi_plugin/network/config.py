@@ -159,6 +159,11 @@ class NetworkConfig:
         return self.bos_id if self.add_bos_token and self.bos_id is not None else self.eos_id
 
     @property
+    def unwritten_ids(self) -> list[int]:
+        """Those that no text has, and that generation leaves out."""
+        return [each for each in (self.bos_id, self.pad_id, *self.fillers) if each is not None and each >= 0]
+
+    @property
     def slopes(self) -> tuple[float, ...] | None:
         try:
             return None if self.alibi_slopes is None else tuple(map(float, self.alibi_slopes.split(",")))

@@ -83,7 +83,7 @@ class _Search:
         self._decoding, self._prompts = decoding, prompts
         device = network.device
         self._ends = torch.tensor(ends, dtype=torch.int64, device=device)
-        never = {network.config.bos_id, network.config.pad_id, *network.config.fillers} - {None, -1, *ends}
+        never = {*network.config.unwritten_ids} - {*ends}
         self._never = torch.tensor([*never], dtype=torch.int64, device=device)
         # A generator for each prompt, so that batching does not change what is drawn.
         self._generators = [torch.Generator().manual_seed(seed % 2**63) for seed in seeds]

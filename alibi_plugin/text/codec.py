@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -41,6 +40,7 @@ class TokenStream:
     documents: tuple[tuple[str, int], ...] = ()  # where they are known: each one's name and end
     is_spelt: bool = False  # it is known that the tokens give back the very text
     marks_documents: bool = False  # each ends with a blank line
+    start_id: int = EOS  # what the first token follows
 
     @property
     def spelt_size(self) -> int | None:
@@ -49,6 +49,8 @@ class TokenStream:
 
 
 class TextCodec:
+    start_id = EOS  # what a text follows
+    unknown_id: int | None = UNK
     end_of_text: str | None = None  # a marker after which a model's writing means nothing
     end_token: int | None = None  # its id
     drops_blank_lines = False  # from texts and prompts, for a model that would see nothing before one
@@ -56,10 +58,6 @@ class TextCodec:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
         self.tokenizer: Tokenizer = recorded_tokenizer(vocabulary.files, vocabulary.origin)
-
-    @property
-    def dictionary(self) -> Any:
-        return self.vocabulary.dictionary
 
     def read_file(
         self, path: Path, encoding: str | None = None, column: str = DEFAULT_COLUMN, first_tokens: int | None = None

@@ -2,8 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -12,18 +11,16 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.names import short_name
-from alibi_plugin.options import DEFAULT_COLUMN, PAD, SPECIALS
+from alibi_plugin.options import DEFAULT_COLUMN, SPECIALS
 from alibi_plugin.text.codec import TextCodec, TokenStream, count_words
 from alibi_plugin.text.containers import files_in
 from alibi_plugin.text.documents import Document, Reader
-from alibi_plugin.text.tokenizers import FORMAT_VERSION, HuggingFace
-from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_MODEL, TOKENIZER_SETTINGS, Vocabulary
+from alibi_plugin.text.tokenizers import HuggingFace
+from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_MODEL, TOKENIZER_SETTINGS, WHOLE_TEXT, Vocabulary
 
-_NAME = "whole-text"
+_FORMAT_VERSION = 2  # version 1 gave four of the model's ids to fairseq's special symbols
 _SPARE_TOKENS = 1024  # read beyond --first-tokens, since the last few depend on the text that follows
 _PIECE, _OVERLAP = 2**16, 2**12  # characters
-
-Specials = Sequence[int | None]  # the model's own ids, if any, for <s>, <pad>, </s> and <unk>. Texts follow the third.
 
 
 class TheirTokenizer(NamedTuple):
@@ -35,28 +32,17 @@ class TheirTokenizer(NamedTuple):
 
 
 def codec_for(vocabulary: Vocabulary) -> TextCodec:
-    return (WholeTextCodec if reads_whole_text(vocabulary) else TextCodec)(vocabulary)
+    return (WholeTextCodec if vocabulary.pretrained else TextCodec)(vocabulary)
 
 
-def reads_whole_text(vocabulary: Vocabulary) -> bool:
-    return f'"{_NAME}"'.encode() in vocabulary.files.get(TOKENIZER_SETTINGS, b"")
-
-
-def whole_text_vocabulary(tokenizer: TheirTokenizer, size: int, specials: Specials, origin: str) -> Vocabulary:
-    """For a model with `size` ids. Ours are `specials`, and then the others in their order."""
+def whole_text_vocabulary(tokenizer: TheirTokenizer, size: int, origin: str) -> Vocabulary:
+    """For a model with `size` ids."""
     pieces = {index: piece for piece, index in HuggingFace(tokenizer.saved).library.get_vocab().items()}
     unused = (f"madeupword{number:04}" for number in range(size))
-    words = (_symbol(pieces[each], each) if each in pieces else next(unused) for each in _others(size, specials))
-    settings = {"format_version": FORMAT_VERSION, "name": _NAME, "size": size, "specials": list(specials)}
-    settings |= {"splits_specials": tokenizer.splits_specials, "end": tokenizer.end}
-    files = {DICTIONARY: "".join(f"{word} 1\n" for word in words), TOKENIZER_SETTINGS: json.dumps(settings)}
-    return Vocabulary(
-        {name: text.encode() for name, text in files.items()} | {TOKENIZER_MODEL: tokenizer.saved}, origin
-    )
-
-
-def _others(size: int, specials: Specials) -> list[int]:
-    return [index for index in range(size) if index not in specials]
+    words = (_symbol(pieces[index], index) if index in pieces else next(unused) for index in range(size))
+    settings = {"format_version": _FORMAT_VERSION, "name": WHOLE_TEXT, **tokenizer._asdict()}
+    files = {TOKENIZER_MODEL: settings.pop("saved"), DICTIONARY: "".join(f"{word} 1\n" for word in words).encode()}
+    return Vocabulary(files | {TOKENIZER_SETTINGS: json.dumps(settings).encode()}, origin)
 
 
 def _symbol(piece: str, index: int) -> str:
@@ -72,15 +58,9 @@ class WholeTextCodec(TextCodec):
         self.tokenizer: HuggingFace = HuggingFace(vocabulary.files[TOKENIZER_MODEL])
         settings = json.loads(vocabulary.files[TOKENIZER_SETTINGS])
         self.tokenizer.library.encode_special_tokens = settings["splits_specials"]
-        specials = [-1 if each is None else each for each in settings["specials"]]
-        self.end_of_text = settings["end"]
-        self.their_ids = np.array([*specials, *_others(settings["size"], specials)])  # by our id
+        self.start_id, self.unknown_id, self.end_of_text = settings["start"], settings["unknown"], settings["end"]
         end = self.tokenizer.library.token_to_id(self.end_of_text) if self.end_of_text else None
-        self.end_token = int(self.our_ids[end]) if end is not None and end < settings["size"] else None
-
-    @cached_property
-    def our_ids(self) -> np.ndarray:
-        return np.argsort(self.their_ids)[np.count_nonzero(self.their_ids < 0) :]
+        self.end_token = end if end is not None and end < len(self.symbols) else None
 
     def read_file(
         self, path: Path, encoding: str | None = None, column: str = DEFAULT_COLUMN, first_tokens: int | None = None
@@ -102,13 +82,15 @@ class WholeTextCodec(TextCodec):
             raise UserError(f"{name} is empty; give some text to score")
         offsets = [0, *accumulate(map(len, texts))]
         spans = pairwise(offsets) if self.isolates else [(0, len(text))]
-        their_ids, starts = map(np.concatenate, zip(*(self._encoded(text, *span) for span in spans), strict=True))
-        ids = self._ours(their_ids[:most])
+        all_ids, starts = map(np.concatenate, zip(*(self._encoded(text, *span) for span in spans), strict=True))
+        ids = self._checked(all_ids[:most])
         text = text[: starts[len(ids)]] if len(ids) < len(starts) else text
         stops = np.searchsorted(starts, offsets[1:]).clip(max=len(ids)).tolist()
         ends = [(each, stop) for each, stop, before in zip(names, stops, [0, *stops], strict=False) if stop > before]
         is_spelt = self._spells(ids, starts, text, [stop for _, stop in ends] if self.isolates else [])
-        return TokenStream(name, ids, count_words(text), len(text.encode()), tuple(ends), is_spelt)
+        return TokenStream(
+            name, ids, count_words(text), len(text.encode()), tuple(ends), is_spelt, start_id=self.start_id
+        )
 
     def _encoded(self, text: str, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The model's own ids for that part of the text, and where each starts.
@@ -150,10 +132,10 @@ class WholeTextCodec(TextCodec):
     def prompt_ids(self, prompt: str) -> list[int]:
         text = "".join((reader := Reader(verbatim=True)).text(prompt, "the prompt"))
         encoded = self.tokenizer.library.encode(text.removesuffix("\n" * reader.added_line_end), None, False, False)
-        return self._ours(encoded.ids).tolist()
+        return self._checked(np.array(encoded.ids, np.int64)).tolist()
 
     def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.library.decode(self.their_ids[ids].tolist(), skip_special_tokens=False)
+        return self.tokenizer.library.decode(ids, skip_special_tokens=False)
 
     def _texts(
         self, documents: Iterable[Document], enough: int | None, reader: Reader | None
@@ -174,10 +156,8 @@ class WholeTextCodec(TextCodec):
             texts.append("".join(chunks).removesuffix(added if self.isolates else ""))
         return names, [*texts[:-1], *(text.removesuffix("" if self.isolates else added) for text in texts[-1:])]
 
-    def _ours(self, their_ids: Sequence[int] | np.ndarray) -> np.ndarray:
-        if (last := int(np.max(their_ids, initial=0))) >= len(self.our_ids):
+    def _checked(self, ids: np.ndarray) -> np.ndarray:
+        if (last := int(ids.max(initial=0))) >= len(self.symbols):
             piece = self.tokenizer.library.id_to_token(last)
             raise UserError(f"the text has {piece!r}, which the tokenizer knows and the model does not; replace it")
-        if PAD in (ids := self.our_ids[np.array(their_ids, np.int64)]):
-            raise UserError(f"the text has {self.decode([PAD])!r}, which this model takes for padding; replace it")
         return ids

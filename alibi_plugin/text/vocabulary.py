@@ -1,6 +1,7 @@
 """The files that turn text into token ids. They travel from the corpus into every checkpoint."""
 
 import io
+import json
 import logging
 import re
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 DICTIONARY = "dict.txt"
 TOKENIZER_SETTINGS = "tokenizer-settings.json"
 TOKENIZER_MODEL = "tokenizer.model"
+WHOLE_TEXT = "whole-text"  # the name of a Hugging Face model's tokenizer in its settings
 FILE_NAMES = (DICTIONARY, TOKENIZER_SETTINGS, TOKENIZER_MODEL)
 
 _ENTRY = re.compile("([^\udc80-\udcff]*) [-+]?[0-9]+( #fairseq:overwrite)?")
@@ -35,10 +37,22 @@ class Vocabulary:
         return cls(files, str(folder / DICTIONARY))
 
     @cached_property
+    def pretrained(self) -> dict[str, Any] | None:
+        """The settings of a Hugging Face model's tokenizer. That keeps its own ids, without the SPECIALS."""
+        settings = self.files.get(TOKENIZER_SETTINGS, b"")
+        return json.loads(settings) if f'"{WHOLE_TEXT}"'.encode() in settings else None
+
+    @property
+    def special_ids(self) -> dict[str, Any]:
+        """For `NetworkConfig`."""
+        return {"bos_id": None, "pad_id": -1, "eos_id": self.pretrained["start"]} if self.pretrained else {}
+
+    @cached_property
     def symbols(self) -> list[str]:
         """By id."""
         try:
-            return _symbols(self.files[DICTIONARY])
+            symbols = _symbols(self.files[DICTIONARY])
+            return symbols[len(SPECIALS) :] if self.pretrained else symbols
         except ValueError as cause:
             raise UserError(f"{self.origin} is not a valid dictionary ({cause}); mend that line") from None
 

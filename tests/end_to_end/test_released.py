@@ -12,6 +12,8 @@ from helpers import run_fairseq_train, words_of
 from released import FINISHED, FORMAT_1, HALF_WAY, RUNS, SHAPE, VALIDATED
 from torch.testing import assert_close
 
+import alibi_plugin
+
 RECORDED = json.loads((FORMAT_1 / "interface.json").read_text())
 EXPECTED = torch.load(FORMAT_1 / "runs/log-probs.pt")
 # The names that the manuals of 0.1.0 show, each with the keywords that they show.
@@ -90,3 +92,11 @@ def test_a_half_finished_run_with_a_best_checkpoint_ends_where_it_did(name, tmp_
         released.log_probs(tmp_path / "checkpoint_best.pt"), expected, atol=0.03 if name == "bf16" else 1e-4, rtol=0
     )
     assert not list(tmp_path.glob("*superseded*"))
+
+
+def test_a_converted_model_with_renumbered_tokens_gets_its_own_ids_back():
+    model, expected = alibi_plugin.load(FORMAT_1 / "converted-bloom.pt"), FORMAT_1 / "converted-bloom.json"
+    expected = json.loads(expected.read_text())
+    assert model.score("w1 w2 café </s> <unk>\nw3").log_probs == pytest.approx(expected["log_probs"], abs=1e-5)
+    assert model.generate("w1 w2", 8) == expected["text"]
+    assert model.codec.prompt_ids("w1 w2") == model.codec.tokenizer.library.encode("w1 w2").ids

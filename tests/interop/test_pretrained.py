@@ -14,7 +14,6 @@ from alibi_plugin.data import corpus
 from alibi_plugin.interop.baselines import Pretrained, Repository
 from alibi_plugin.text import hf_tokenizer as whole
 from alibi_plugin.text.codec import TextCodec
-from alibi_plugin.text.hf_tokenizer import WholeTextCodec
 
 AS_SAVED = TEXT + "e\u0301 <unk> with no last line end"
 ONLY_EOS = {"eos_token": "<|endoftext|>"}
@@ -91,7 +90,7 @@ def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_
         seen = decoded[first] = []
         monkeypatch.setattr(TextCodec, "decode", lambda self, ids, seen=seen: seen.extend(ids) or decode(self, ids))
         stream = corpus.Source(tmp_path / "data", "train", first_tokens=first).tokens(vocabulary)
-        assert WholeTextCodec(vocabulary).their_ids[stream.ids].tolist() == wanted[:first]
+        assert stream.ids.tolist() == wanted[:first]
     assert len(decoded[1]) < len(decoded[3000]) < len(decoded[None]) / 2
 
 
@@ -162,7 +161,7 @@ def test_a_converted_model_equals_transformers(kind, options, text, tmp_path, ca
     assert evaluate(tmp_path, "--text", text, "--lengths 512 --path", tmp_path / "a.pt")[0]["nll"] == pytest.approx(
         fmean(losses)
     )
-    never = model.codec.their_ids[[0, 1, *model.network.config.fillers]].tolist()
+    never = list(model.network.config.fillers)
     prompt = torch.tensor([ids_of(tokenizer, "It was\nlate")])
     written = theirs.generate(prompt, max_new_tokens=8, suppress_tokens=never, eos_token_id=None)
     assert model.generate("It was\nlate", 8) == tokenizer.decode(written[0, 1:])
@@ -185,13 +184,11 @@ def test_a_long_text_gets_the_ids_of_one_call_though_it_is_tokenized_in_pieces(k
     library = getattr(tokenizers, kind)()
     library.train_from_iterator([text], 330, special_tokens=["<e>"], show_progress=False)
     their = whole.TheirTokenizer(library.to_str().encode(), 0, None, None, False)
-    codec = whole.WholeTextCodec(
-        whole.whole_text_vocabulary(their, library.get_vocab_size(), [None, None, 0, None], "a")
-    )
+    codec = whole.WholeTextCodec(whole.whole_text_vocabulary(their, library.get_vocab_size(), "a"))
     monkeypatch.setattr(whole, "_PIECE", 256)
     monkeypatch.setattr(whole, "_OVERLAP", 64)
     stream = codec.read_text(text)
-    assert codec.their_ids[stream.ids].tolist() == library.encode(text).ids
+    assert stream.ids.tolist() == library.encode(text).ids
     assert stream.spelt_size == len(text.encode())
 
 

@@ -14,7 +14,6 @@ from alibi_plugin.attention.bias import distances
 from alibi_plugin.attention.reach import call_reach
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import Transformer
-from alibi_plugin.options import PAD
 from alibi_plugin.probes import flow
 from alibi_plugin.probes.inspection import MAX_INSPECTED
 from alibi_plugin.progress import progress
@@ -71,7 +70,7 @@ def _measure(network: Transformer, text: Tensor) -> dict[str, Tensor]:
     layers: list[dict[str, Tensor]] = []
     with torch.enable_grad():
         prediction = network.predict(text[None, :-1], hiddens=hiddens, observer=partial(_measure_layer, layers))
-        only_last = F.pad(text[None, -1:], (len(text) - 2, 0), value=PAD)
+        only_last = F.pad(text[None, -1:], (len(text) - 2, 0), value=network.config.pad_id)
         (gradient,) = torch.autograd.grad(prediction.loss(only_last), hiddens[0])
     norms = gradient[0].double().norm(dim=-1).flip(0)  # the receptive field of Chi et al., arXiv 2212.10356
     averaged = [layer.pop("head_average") for layer in layers]
