@@ -15,7 +15,6 @@ from typing import TYPE_CHECKING, Any, overload
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.data.corpus import Source
 from alibi_plugin.devices import Ranks, choose_device
 from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation.continuations import Request, answers
@@ -23,6 +22,7 @@ from alibi_plugin.evaluation.jobs import job_for
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.results import Result
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text
+from alibi_plugin.evaluation.texts import Source
 from alibi_plugin.network import Transformer, generate
 from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, Decoding, ModelOptions
 from alibi_plugin.text.codec import TokenStream

@@ -13,7 +13,7 @@ from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, ModelOptions, fl
 from alibi_plugin.text.vocabulary import FILE_NAMES
 
 if TYPE_CHECKING:
-    from alibi_plugin.data.corpus import Source
+    from alibi_plugin.evaluation.texts import Source
     from alibi_plugin.language_model import LanguageModel
 
 Settings = TypeVar("Settings")
@@ -116,7 +116,7 @@ def check_source(args: Namespace) -> None:
 
 
 def source(args: Namespace) -> "Source":
-    from alibi_plugin.data.corpus import Source
+    from alibi_plugin.evaluation.texts import Source
 
     check_source(args)
     return Source(args.data, args.split, args.text, args.encoding, args.text_column)

@@ -24,7 +24,8 @@ def run(args: Namespace) -> None:
 
     from alibi_plugin.checkpoints.averaging import mean_of, moving_average
     from alibi_plugin.checkpoints.checkpoint import Checkpoint
-    from alibi_plugin.data.corpus import Source, first_shard
+    from alibi_plugin.data.corpus import first_shard
+    from alibi_plugin.evaluation.texts import Source
     from alibi_plugin.interop.baselines import is_pretrained
     from alibi_plugin.interop.convert import import_model
 

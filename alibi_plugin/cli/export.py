@@ -28,7 +28,7 @@ def run(args: Namespace) -> None:
     arguments.import_user_dir(args)
 
     from alibi_plugin.checkpoints.checkpoint import Checkpoint
-    from alibi_plugin.data.corpus import Source
+    from alibi_plugin.evaluation.texts import Source
     from alibi_plugin.interop.export import export
 
     checkpoint = Checkpoint.open(args.path, args.position, Source(args.data).vocabulary())

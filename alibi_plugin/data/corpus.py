@@ -1,9 +1,8 @@
-"""The tokens to score: a split of a prepared corpus, or a text as that corpus's tokenizer would give it."""
+"""Reading a prepared corpus: its manifest, its shards and its splits."""
 
 import json
-import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,96 +12,19 @@ import numpy as np
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import sha256
 from alibi_plugin.names import short_data_name
-from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, EOS, PAD, UNK
+from alibi_plugin.options import EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec, TokenStream
-from alibi_plugin.text.containers import paths_in
-from alibi_plugin.text.documents import Document
-from alibi_plugin.text.encoding import check_encoding
-from alibi_plugin.text.hf_tokenizer import WholeTextCodec, codec_for
 from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
-
-logger = logging.getLogger(__name__)
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
-_MOST_OTHER_TOKENS = 2**20
-_PASSAGE = 64
 _SPELT_AT_ONCE = 2**16
 
 Data = str | PathLike[str]  # a folder, or shards with colons between them
 
 
-@dataclass(frozen=True)
-class Source:
-    data: Data | None
-    split: str = DEFAULT_SPLIT
-    text: Path | None = None
-    encoding: str | None = None
-    column: str = DEFAULT_COLUMN
-    first_tokens: int | None = None
-    other_text: Path | None = None
-    isolates_documents: bool = False
-
-    def vocabulary(self) -> Vocabulary | None:
-        return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
-
-    def tokens(self, vocabulary: Vocabulary) -> TokenStream:
-        if self.first_tokens is not None and self.first_tokens < 1:
-            raise UserError(f"the number of first tokens must be at least 1, not {self.first_tokens}")
-        if self.text is None:
-            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens, self.isolates_documents)
-        if self.encoding is not None:
-            check_encoding(self.encoding)
-        codec = codec_for(vocabulary)
-        if isinstance(codec, WholeTextCodec):
-            codec.isolates = self.isolates_documents
-        return codec.read_file(self.text, self.encoding, self.column, self.first_tokens)
-
-    def other_tokens(
-        self, vocabulary: Vocabulary, scored: TokenStream, least: int, unseen: bool = False
-    ) -> TokenStream | None:
-        """Text to choose settings on, or for a control: `other_text`, else the first split that is not the scored text.
-
-        The test split is never taken, so that it stays untouched. Nor is the train split, if it must be `unseen`.
-        """
-        if self.other_text is not None:
-            other = replace(self, text=self.other_text, first_tokens=_MOST_OTHER_TOKENS).tokens(vocabulary)
-            if _overlap(other.ids, scored.ids):
-                raise UserError(f"--other-text {self.other_text} repeats much of {scored.name}; give another text")
-            return other
-        present = {path.stem for path in corpus_files(self.data) if path.suffix == ".idx"} if self.data else set()
-        candidates = ("valid",) if unseen else ("valid", "train")
-        splits = [each for each in candidates if each in present and (self.text or each != self.split)]
-        texts = (_split_for(vocabulary, self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
-        others = [each for each in texts if not _overlap(each.ids, scored.ids)]
-        return max(others, key=lambda each: min(len(each.ids), least), default=None)
-
-    def paths(self) -> list[Path]:
-        """What an output must not replace. All that lies in a folder of text would be read the next time."""
-        texts = [path for text in (self.text, self.other_text) if text for path in (text, *paths_in(text, set()))]
-        return [*texts, *(corpus_files(self.data) if self.data else [])]
-
-
-def _split_for(
-    vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None, isolates: bool = False
-) -> TokenStream:
-    """A model with a tokenizer of its own gets the text that the split's tokens spell."""
-    if not vocabulary.pretrained:
-        return read_split(data, split, first_tokens)
-    tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
-    if not tokens.is_spelt:
-        logger.warning(
-            "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
-        )
-    stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
-    documents = (Document("", _spelt(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
-    (theirs := WholeTextCodec(vocabulary)).isolates = isolates
-    stream = theirs.read_documents(documents, tokens.name, first_tokens)
-    return stream if tokens.documents else replace(stream, documents=())
-
-
-def _spelt(codec: TextCodec, ids: np.ndarray) -> Iterator[str]:
+def decoded_blocks(codec: TextCodec, ids: np.ndarray) -> Iterator[str]:
     """Some whole lines at a time, since the reader may want only the start of a large split."""
     begun = ids[:0]
     for start in range(0, len(ids), _SPELT_AT_ONCE):
@@ -110,14 +32,6 @@ def _spelt(codec: TextCodec, ids: np.ndarray) -> Iterator[str]:
         lines, begun = np.split(block, [np.flatnonzero(block == EOS).max(initial=-1) + 1])
         yield codec.decode(lines.tolist())
     yield codec.decode(begun.tolist())
-
-
-def _overlap(a: np.ndarray, b: np.ndarray) -> bool:
-    """Whether over a fifth of the shorter text's passages, of those sampled, are in the longer one too."""
-    shorter, longer = (each.astype("<u4").tobytes() for each in sorted((a, b), key=len))
-    size = min(len(shorter), 4 * _PASSAGE)
-    starts = np.linspace(0, (len(shorter) - size) // 4, 20).astype(int) * 4
-    return sum(shorter[start : start + size] in longer for start in starts) > len(starts) / 5
 
 
 def shards(data: Data) -> list[Path]:
@@ -191,7 +105,7 @@ def _spells_all(codec: TextCodec, ids: np.ndarray, size: int) -> bool:
     """A SentencePiece model that normalises loses nothing of a text that was in that form already."""
     if (ids == UNK).any() or not (codec.tokenizer.lossless or codec.tokenizer.name == "sentencepiece"):
         return False
-    return codec.tokenizer.lossless or sum(len(text.encode()) for text in _spelt(codec, ids)) == size
+    return codec.tokenizer.lossless or sum(len(text.encode()) for text in decoded_blocks(codec, ids)) == size
 
 
 def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:

@@ -10,7 +10,6 @@ import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.checkpoints.reading import may_hide_its_position, read_checkpoint
-from alibi_plugin.data.corpus import Source
 from alibi_plugin.devices import Ranks
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.context import ContextResult, context_rows
@@ -18,6 +17,7 @@ from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.protocol import Protocol
 from alibi_plugin.evaluation.results import Result, Row
 from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text, paired
+from alibi_plugin.evaluation.texts import Source
 from alibi_plugin.interop.baselines import Pretrained, Repository, is_pretrained
 from alibi_plugin.names import short_names
 from alibi_plugin.options import ModelOptions
