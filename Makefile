@@ -6,7 +6,7 @@ RECIPE := pyproject.toml setup.py constraints.txt $(wildcard $(addprefix alibi_p
 # Each of the many processes that the tests start would compile our modules again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-gpu lint benchmark wheelhouse
+.PHONY: setup demo test test-quick test-gpu lint benchmark wheelhouse
 
 setup: .venv/installed
 
@@ -15,6 +15,9 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	PATH="$$PATH:$(CURDIR)/.venv/llama.cpp/bin" $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+test-quick: .venv/installed-dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal -m 'not slow'
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
