@@ -75,7 +75,7 @@ def test_any_number_of_threads_gives_the_same_bits(build, threads, monkeypatch, 
     call, leaves = Problem(1, 1, 2, 1300, 1100, 24, kind, multipliers=(0.5, 1), padded=0.1, documents=0.001).build()
 
     def results(count):
-        monkeypatch.setattr(library, "team", lambda work: library.Threads(library._PARALLEL, count))
+        monkeypatch.setattr(library, "threads", lambda work: library.Threads(library._PARALLEL, count))
         torch.manual_seed(0)
         out = fused_attention(call._replace(dropout=0.1), "native").out
         return out, torch.autograd.grad(out, leaves, call.q.detach(), retain_graph=True)
@@ -90,7 +90,7 @@ def test_any_number_of_threads_gives_the_same_bits(build, threads, monkeypatch, 
 def test_it_follows_torchs_number_of_threads(threads):
     for count in (1, 3):
         threads(count)
-        assert library.team(2**30).threads == count
+        assert library.threads(2**30).count == count
 
 
 def test_any_strides_are_followed(build):

@@ -14,8 +14,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from alibi_plugin.attention import Call, alibi_attention, backends, linear_bias
-from alibi_plugin.attention.backends import trial
-from alibi_plugin.kernels import operators as fused
+from alibi_plugin.attention.backends import fused, trial
+from alibi_plugin.kernels import operators
 
 pytestmark = pytest.mark.usefixtures("larger_blocks")
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
@@ -86,8 +86,8 @@ def test_the_host_never_reads_a_tensors_values(monkeypatch, kind):
     monkeypatch.setattr(launch, "_launch", lambda kernel, *_, **__: launched.append(kernel.__name__))
     problem, launched = Problem(keys=5000, kind=kind, multipliers=(1, 2), padded=0.1, documents=0.1, device="meta"), []
     inputs = fused.kernel_inputs(problem.build()[0]._replace(dropout=0.1), "triton")
-    results = fused._forward(*inputs)
-    fused._backward(*inputs, *results, results[0], True, True)
+    results = operators._forward(*inputs)
+    operators._backward(*inputs, *results, results[0], True, True)
     assert launched == ["attend", "differentiate_queries", "differentiate_keys"]
 
 
