@@ -5,7 +5,7 @@ from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.options import positive
-from alibi_plugin.probes.inspection import MAX_INSPECTED
+from alibi_plugin.probes.settings import MAX_INSPECTED
 
 _DEFAULT_MULTIPLE = 4
 
@@ -23,8 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from alibi_plugin.evaluation.sweep import check_text, provenance
-    from alibi_plugin.probes.inspection.measuring import inspect_model
-    from alibi_plugin.probes.inspection.page import FILES, PAGE, write_report
+    from alibi_plugin.probes.inspection import FILES, PAGE, inspect_model, write_report
 
     source = arguments.source(args)
     arguments.check_files([("--out", args.out / name) for name in FILES], [args.path], source.paths())

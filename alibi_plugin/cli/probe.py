@@ -1,46 +1,38 @@
 """Measure a position method on a small synthetic task."""
 
+import importlib
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from alibi_plugin.cli import arguments, probe_bayes, probe_position_bias, probe_recall
-from alibi_plugin.errors import UserError
+from alibi_plugin.cli import arguments
 from alibi_plugin.files import write_findings
-from alibi_plugin.options import numbers, positive
+from alibi_plugin.options import positive
+from alibi_plugin.probes.settings import FORMAT_VERSION, PROBES
 from alibi_plugin.workers import cores
-
-_PROBES = {"position-bias": probe_position_bias, "bayes": probe_bayes, "recall": probe_recall}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     probes = parser.add_subparsers(dest="probe", required=True, metavar="PROBE")
-    for name, module in _PROBES.items():
-        probe = probes.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(probe)
-        add = probe.add_argument
-        if module is not probe_recall:
-            add("--preset", default="small", choices=("small", "paper"), help="where defaults come from")
-        add("--seeds", "--seed", type=numbers, metavar="1,2,3", help="one run for each")
-        add("--test-size", "--test_size", type=positive, metavar="N", help="sequences in each test set")
-        add("--workers", type=positive, default=cores(), metavar="N", help="runs side by side")
-        add("--json", type=Path, metavar="F")
-        add("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
+    for name, kind in PROBES.items():
+        probe = probes.add_parser(name, help=kind.__doc__, description=kind.__doc__)
+        arguments.add_options(probe, kind)
+        probe.add_argument("--workers", type=positive, default=cores(), metavar="N", help="runs side by side")
+        probe.add_argument("--json", type=Path, metavar="F")
+        probe.add_argument("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
         arguments.add_user_dir(probe)
 
 
 def run(args: Namespace) -> None:
-    if args.test_size == 1:
-        raise UserError("--test-size must be at least 2 for an interval")
-    if args.seeds and max(args.seeds) >= 2**28:
-        raise UserError("--seeds must be below 268,435,456")
+    settings = arguments.settings(PROBES[args.probe], args)
     arguments.check_files([("--json", args.json), ("--plot", args.plot)])
-    if args.user_dir:
-        arguments.import_user_dir(args)
-        args.workers = 1  # other processes would not know its methods
-    module = _PROBES[args.probe]
-    results = module.run(args)
+    arguments.import_user_dir(args)
+    workers = 1 if args.user_dir else args.workers  # other processes would not know its methods
+    probe = importlib.import_module(f"alibi_plugin.probes.{args.probe.replace('-', '_')}")
+    results = probe.run(settings, workers)
     if args.json:
-        write_findings(args.json, results)
+        about = {"intervals_over": settings.intervals_over, "settings": vars(settings)}
+        write_findings(args.json, {"format_version": FORMAT_VERSION, **results, **about})
     if args.plot:
-        module.plot(results, args.plot)
-    module.print_results(results)
+        probe.plot(settings, results, args.plot)
+    probe.print_results(settings, results)
+    print(f"\n95% intervals are over {settings.intervals_over}.")

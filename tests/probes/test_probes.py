@@ -11,26 +11,29 @@ from helpers import METHODS, alibi_lm, fairseq_train, random_tokens, refusal, sm
 from torch import Generator
 from torch.testing import assert_close
 
-from alibi_plugin.probes import flow
-from alibi_plugin.probes.bayes import learners
-from alibi_plugin.probes.bayes.experiment import divergences
-from alibi_plugin.probes.bayes.tunnels import Bijection, Hmm
-from alibi_plugin.probes.estimates import estimate
-from alibi_plugin.probes.inspection.measuring import inspect_model
-from alibi_plugin.probes.position_bias.experiment import measure
-from alibi_plugin.probes.position_bias.network import NetworkSettings, RetrievalNetwork
-from alibi_plugin.probes.position_bias.task import Retrieval, RetrievalSettings
+from alibi_plugin.attention.backends.reference import attention_weights
+from alibi_plugin.probes import measures
+from alibi_plugin.probes.bayes import divergences, new_learner
+from alibi_plugin.probes.inspection import inspect_model
+from alibi_plugin.probes.measures import estimate
+from alibi_plugin.probes.position_bias import RetrievalNetwork, RetrievalTask, measure
+from alibi_plugin.probes.settings import BayesSettings, PositionBiasSettings
+from alibi_plugin.probes.wind_tunnels import new_tunnel
 
 SYMBOLS = [str(token) for token in range(60)]
 BRIEF = "--steps 3 --test-size 20 --seeds 1 --workers 1"
 
 
-def network_settings(pe="rope", layers=2, **more):
-    return NetworkSettings(pe, 0.8, layers, **more)
+def retrieval_network(**settings):
+    return RetrievalNetwork(PositionBiasSettings(**{"features": 8, "labels": 4} | settings))
 
 
-def task_settings(**changes):
-    return RetrievalSettings(**{"classes": 2048, "features": 32, "items": 8, "burst": 4, "noise": 0.75} | changes)
+def bijection(symbols, **settings):
+    return new_tunnel(BayesSettings(task="bijection", symbols=symbols, train_length=2, **settings))
+
+
+def hmm(**settings):
+    return new_tunnel(BayesSettings(task="hmm", **settings))
 
 
 def seeded(seed=0):
@@ -38,9 +41,9 @@ def seeded(seed=0):
 
 
 def content_free_attention(**settings):
-    network, layers = RetrievalNetwork(network_settings(**settings), 8, 17, 4).double(), []
-    network(torch.zeros(1, 17, 8, dtype=torch.float64), layers)
-    return [weights[0] for weights in layers]
+    calls = []
+    retrieval_network(**settings).double()(torch.zeros(1, 17, 8, dtype=torch.float64), calls.append)
+    return [attention_weights(call)[0, 0] for call in calls]
 
 
 def probed(tmp_path, *flags):
@@ -55,43 +58,45 @@ def test_rollout_matches_the_closed_form(layers, to_first):
         * sum(Fraction((-1) ** (k - j) * math.comb(17 - j, k - j), k**layers) for k in range(j, 18))
         for j in range(1, 18)
     ]
-    rolled = flow.rollout(content_free_attention(pe="no", layers=layers)).tolist()
+    rolled = measures.rollout(content_free_attention(pe="no", layers=layers)).tolist()
     assert rolled == pytest.approx(list(map(float, closed)), abs=1e-15)
     assert rolled[0] == pytest.approx(to_first, abs=5e-5)
 
 
 @pytest.mark.parametrize(("layers", "to_first"), [(1, 0.0058), (2, 0.0305), (4, 0.1800), (6, 0.4345)])
 def test_decay_really_decays(layers, to_first):
-    assert flow.rollout(content_free_attention(pe="decay", layers=layers))[0].item() == pytest.approx(
+    assert measures.rollout(content_free_attention(pe="decay", layers=layers))[0].item() == pytest.approx(
         to_first, abs=5e-5
     )
 
 
 def test_rollout_multiplies_the_top_layer_first():
     lower, upper = torch.rand(2, 5, 5, generator=seeded()).softmax(-1)
-    assert_close(flow.rollout([lower, upper]), (upper @ lower)[-1])
-    assert_close(flow.rollout([lower, upper], residual=True), ((upper + torch.eye(5)) @ (lower + torch.eye(5)))[-1] / 4)
+    assert_close(measures.rollout([lower, upper]), (upper @ lower)[-1])
+    assert_close(
+        measures.rollout([lower, upper], residual=True), ((upper + torch.eye(5)) @ (lower + torch.eye(5)))[-1] / 4
+    )
 
 
 @pytest.mark.parametrize(
     ("settings", "sees", "first_sink"),
     [
         ({}, lambda i, j: j <= i, 4 / 17),
-        ({"window": 5}, lambda i, j: i - 5 < j <= i, 0.8),
-        ({"prefix": 3}, lambda i, j: j <= i or j < 3, 4 / 17),
-        ({"prefix": 17}, lambda i, j: True, 0),
+        ({"mask": "window"}, lambda i, j: i - 5 < j <= i, 0.8),
+        ({"mask": "prefix", "num_prefixes": 3}, lambda i, j: j <= i or j < 3, 4 / 17),
+        ({"mask": "full"}, lambda i, j: True, 0),
     ],
     ids=["causal", "window", "prefix", "full"],
 )
 def test_masks_and_their_uniform_sinks(settings, sees, first_sink):
     (weights,) = content_free_attention(pe="no", layers=1, **settings)
     assert (weights > 0).tolist() == [[sees(i, j) for j in range(17)] for i in range(17)]
-    assert flow.uniform_sink_scores(weights > 0)[0].item() == pytest.approx(first_sink)
-    assert_close(flow.sink_scores(weights, weights > 0), flow.uniform_sink_scores(weights > 0))
+    assert measures.uniform_sink_scores(weights > 0)[0].item() == pytest.approx(first_sink)
+    assert_close(measures.sink_scores(weights, weights > 0), measures.uniform_sink_scores(weights > 0))
 
 
 def test_the_papers_network_has_its_parameters_and_sinusoid():
-    network = RetrievalNetwork(network_settings("sin"), 64, 17, 32)
+    network = RetrievalNetwork(PositionBiasSettings(pe="sin", preset="paper"))
     assert sum(weight.numel() for weight in network.parameters()) == 39_136
     angle = 5 * 10_000 ** (-6 / 64)
     assert network.position.embed(torch.tensor([5]))[0, 6:8].tolist() == pytest.approx(
@@ -99,15 +104,18 @@ def test_the_papers_network_has_its_parameters_and_sinusoid():
     )
 
 
-@pytest.mark.parametrize("pe", ["sin", "decay", *METHODS])
+@pytest.mark.parametrize("pe", ["sin", "decay", *(name for name in METHODS if name != "nape")])
 def test_computing_only_the_last_row_changes_nothing(pe):
-    network, x = RetrievalNetwork(network_settings(pe, prefix=3), 8, 17, 4), torch.randn(3, 17, 8, generator=seeded())
-    assert_close(network(x), network(x, []))
+    network = retrieval_network(pe=pe, mask="prefix", num_prefixes=3)
+    x = torch.randn(3, 17, 8, generator=seeded())
+    assert_close(network(x), network(x, observer=[].append))
 
 
 def test_sequences_have_bursts_of_distinct_classes_and_ask_about_the_biased_slots():
-    settings = task_settings(classes=4, labels=1000, items=9, burst=3, fixed_vocabulary=True, train_slots=(-1,))
-    task = Retrieval(settings, seeded())
+    settings = PositionBiasSettings(
+        classes=4, labels=1000, items=9, burst=3, data_type="fixed", train_bias=True, index=[-1]
+    )
+    task = RetrievalTask(settings, seeded())
     inputs, target = task.training_batch(200, seeded())
     for row in inputs:
         assert row[:-1:2].unique(dim=0, return_counts=True)[1].tolist() == [3, 3, 3]
@@ -118,15 +126,15 @@ def test_sequences_have_bursts_of_distinct_classes_and_ask_about_the_biased_slot
 
 @pytest.mark.parametrize(("slot", "gaps"), [(0, [0.554, 0.554, 0]), (4, [-0.554, 0, 0.554]), (7, [0, -0.554, -0.554])])
 def test_always_answering_from_one_slot_gives_the_derived_gaps(slot, gaps):
-    task = Retrieval(task_settings(labels=32, features=16), seeded())
+    task = RetrievalTask(PositionBiasSettings(labels=32, features=16, test_size=10_000), seeded())
 
     class OneSlot(RetrievalNetwork):
-        def forward(self, x, all_weights=None):
-            if all_weights is not None:
-                super().forward(x[:9], all_weights)
+        def forward(self, x, observer=None):
+            if observer is not None:
+                super().forward(x[:9], observer)
             return -torch.cdist(x[:, 2 * slot + 1], task._label_vectors)
 
-    measured = measure(OneSlot(network_settings(), 16, 17, 32), task, 10_000, seed=1)
+    measured = measure(OneSlot(task.settings), task, seed=1)
     assert [measured[name].mean().item() for name in ("first_middle", "first_last", "middle_last")] == pytest.approx(
         gaps, abs=0.025
     )
@@ -149,13 +157,13 @@ def test_both_spellings_and_any_number_of_workers_give_the_same_results(tmp_path
     one = probed(tmp_path, "position-bias", BRIEF, theirs, "--seeds 1,2")
     two = probed(tmp_path, "position-bias", BRIEF, theirs.replace("_", "-"), "--seeds 1,2 --workers 2")
     assert one == two
-    assert one["settings"]["network"] | {"layers": 3, "residual": False, "window": 4} == one["settings"]["network"]
+    assert one["settings"].items() >= {"layers": 3, "residual": False, "mask": "window", "window_size": 4}.items()
 
 
 @pytest.mark.parametrize("repeats", [False, True])
 @pytest.mark.parametrize("memory", [None, 2])
 def test_the_bijections_posterior_equals_enumeration(repeats, memory):
-    tunnel = Bijection(5, repeats)
+    tunnel = bijection(5, repeats=repeats)
     tokens, answers = tunnel.draw(12, 5, seeded())
     assert torch.equal(tokens[:, 1::2] - 5, answers[:, :-1])
     for row, posterior in zip(tokens.tolist(), tunnel.posterior(tokens, memory), strict=True):
@@ -168,7 +176,7 @@ def test_the_bijections_posterior_equals_enumeration(repeats, memory):
 
 
 @pytest.mark.parametrize(
-    "tunnel", [Hmm(3, 3, 5), Hmm(3, 4, floor=1, stickiness=0.9, markers=True)], ids=["plain", "sticky"]
+    "tunnel", [hmm(), hmm(states=3, symbols=4, floor=0.01, stickiness=0.9, preset="paper")], ids=["plain", "sticky"]
 )
 @pytest.mark.parametrize("memory", [None, 2])
 def test_the_hmms_posterior_equals_enumeration(tunnel, memory):
@@ -185,7 +193,7 @@ def test_the_hmms_posterior_equals_enumeration(tunnel, memory):
 
 
 @pytest.mark.parametrize(
-    "tunnel", [Hmm(3, 3, 5), Hmm(3, 3, floor=1, stickiness=0.9), Bijection(4, repeats=True)], ids=str
+    "tunnel", [hmm(), hmm(floor=0.01, stickiness=0.9), bijection(4, repeats=True)], ids=["plain", "sticky", "bijection"]
 )
 def test_sampled_answers_follow_the_posterior(tunnel):
     tokens, answers = tunnel.draw(20_000, 6, seeded())
@@ -195,7 +203,7 @@ def test_sampled_answers_follow_the_posterior(tunnel):
 
 
 def test_the_papers_hmms_have_its_layout_and_known_baselines():
-    tunnel = Hmm(5, 5, 5, markers=True)
+    tunnel = hmm(preset="paper")
     tokens, _ = tunnel.draw(4000, 20, seeded())
     assert (tokens.size(1), tunnel.vocabulary, list(tunnel.read_at(20))) == (
         93,
@@ -220,18 +228,12 @@ def test_sticky_hmms_need_long_memory():
         tokens, _ = tunnel.draw(1000, 25, seeded())
         return divergences(tunnel.posterior(tokens), tunnel.posterior(tokens, 4))["kl_bits"].mean()
 
-    assert forgetting(Hmm(3, 3, floor=1, stickiness=0.95)) > 0.1 > 0.01 > forgetting(Hmm(3, 3, 5))
+    assert forgetting(hmm(floor=0.01, stickiness=0.95)) > 0.1 > 0.01 > forgetting(hmm())
 
 
 @pytest.mark.parametrize("name", ["lstm", "mlp", *METHODS])
 def test_every_learner_is_causal_and_sees_the_whole_prefix(name):
-    shape = (Bijection(20), learners.Size(1, 16, 2), 9)
-    torch.manual_seed(0)
-    model = (
-        learners.TRAINED_CONTROLS[name](*shape)
-        if name in learners.TRAINED_CONTROLS
-        else learners.Transformer(*shape, name)
-    )
+    model = new_learner(BayesSettings(task="bijection", width=16, train_length=5), name, seed=0)
     tokens = torch.arange(9)[None]
     moved = (model(tokens) - model(tokens + (tokens == 2) * 20)).abs().amax(-1)[0] > 1e-6
     assert moved.tolist() == [False] * 2 + [True] * 7
@@ -261,7 +263,7 @@ BRIEF_PAPER = "--preset paper --steps 1 --batch-size 2 --test-size 2 --seeds 1 -
 
 def test_the_retrieval_probe_has_the_papers_sizes(tmp_path):
     results = probed(tmp_path, "position-bias", BRIEF_PAPER)
-    assert [results["settings"]["task"][name] for name in ("classes", "labels", "features")] == [2048, 32, 64]
+    assert [results["settings"][name] for name in ("classes", "labels", "features")] == [2048, 32, 64]
     assert results["chance"] == pytest.approx(1 / 2 + 1 / 64)
     assert sum(results["rollout"]) == pytest.approx(1, abs=1e-5)
 
@@ -274,9 +276,25 @@ def test_the_wind_tunnels_have_the_papers_sizes(tmp_path, task, layers, width, l
 
 
 @pytest.mark.parametrize(
+    ("task", "preset", "values"),
+    [
+        ("bijection", "small", [1, 64, 2, 64, 2500, 1e-2, 50, 20, "sampled", [12, 18, 20]]),
+        ("bijection", "paper", [6, 192, 6, 128, 100_000, 3e-4, 2000, 20, "sampled", [19, 20]]),
+        ("hmm", "small", [3, 32, 4, 32, 2500, 3e-3, 50, 3, "soft", [10, 15, 25]]),
+        ("hmm", "paper", [9, 256, 8, 64, 7850, 3e-4, 1000, 5, "soft", [20, 30, 50]]),
+    ],
+)
+def test_a_preset_fills_in_only_what_is_not_typed(task, preset, values):
+    names = ["layers", "width", "heads", "batch_size", "steps", "lr", "warmup", "symbols", "targets", "lengths"]
+    assert [getattr(BayesSettings(task=task, preset=preset), name) for name in names] == values
+    assert BayesSettings(task=task, preset=preset, steps=2500).steps == 2500
+
+
+@pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("position-bias --pe decya", "unknown --pe 'decya'"),
+        ("position-bias --pe nape", "needs at least 2"),
         ("position-bias --mask casual", "invalid choice"),
         ("position-bias --gamma 0.5", "--gamma does nothing without --pe decay"),
         ("position-bias --pe decay --gamma 1", "for attention to decay"),
@@ -284,6 +302,11 @@ def test_the_wind_tunnels_have_the_papers_sizes(tmp_path, task, layers, width, l
         ("position-bias --train_bias --index 8", "--index counts the 8 items"),
         ("position-bias --burst 3", "--burst times 2 or more"),
         ("position-bias --lr 1e30", "training diverged"),
+        ("position-bias --mask decay --pe rope", "drop --pe"),
+        ("position-bias --window-size 5", "--window-size does nothing without --mask window"),
+        ("position-bias --train-bias --index first", "invalid slots value"),
+        ("position-bias --wd -1", "--wd must be at least 0"),
+        ("bayes --task hmm --repeats", "does nothing without --task bijection"),
         ("bayes --task bijection --lengths 21", "pass --repeats"),
         ("bayes --task bijection --stickiness 0.9", "does nothing without --task hmm"),
         ("bayes --task hmm --floor 0.5", "--floor from 0.01"),
@@ -312,8 +335,9 @@ def test_the_receptive_field_ends_where_the_windows_do(position):
     curves = inspect_model(
         small_model(position=position, attention_window=4).decoder, SYMBOLS, random_tokens(99).numpy(), 30, 3
     )
+    rounding = 1e-7 if position == "fox" else 0  # its bias is a difference of running sums, in which far gates cancel
     for shares in curves["by_distance"].values():
-        assert [share > 0 for share in shares] == [True] * 7 + [False] * 23
+        assert [share > rounding for share in shares] == [True] * 7 + [False] * 23
         assert sum(shares) == pytest.approx(1, abs=1e-5)
     assert curves["receptive_field"] <= 7
 

@@ -8,14 +8,16 @@ from helpers import alibi_lm, refusal
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from alibi_plugin.probes.recall.task import Recall
+from alibi_plugin.probes.recall import draw
+from alibi_plugin.probes.settings import RecallSettings
 
 
 @settings(max_examples=40)
 @given(st.integers(1, 12), st.integers(2, 60), st.integers(0, 80))
 def test_each_key_stands_once_before_its_question_and_is_followed_by_its_answer(pairs, spare_symbols, spare_length):
-    task, length = Recall(pairs, pairs + spare_symbols), 3 * pairs + spare_length
-    tokens, answers, depths = task.draw(5, length, torch.Generator().manual_seed(0))
+    task = RecallSettings(pairs=pairs, symbols=pairs + spare_symbols)
+    length = 3 * pairs + spare_length
+    tokens, answers, depths = draw(task, 5, length, torch.Generator().manual_seed(0))
     assert tokens.shape == (5, length)
     for row, values, places in zip(tokens.tolist(), answers.tolist(), depths.tolist(), strict=True):
         text, keys = row[:-pairs], row[-pairs:]
@@ -26,8 +28,8 @@ def test_each_key_stands_once_before_its_question_and_is_followed_by_its_answer(
 
 
 def test_depths_are_uniform_and_no_shortcut_beats_chance_by_much():
-    task = Recall(8, 128)
-    tokens, answers, depths = task.draw(2000, 2048, torch.Generator().manual_seed(0))
+    task = RecallSettings()
+    tokens, answers, depths = draw(task, 2000, 2048, torch.Generator().manual_seed(0))
     assert (depths.histc(5, 0, 1) / depths.numel()).tolist() == pytest.approx([0.2] * 5, abs=0.015)
     assert (depths[:, 0] < depths[:, 1]).float().mean() == pytest.approx(0.5, abs=0.04)
     commonest = tokens.mode(1, keepdim=True).values

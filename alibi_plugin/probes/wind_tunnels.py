@@ -1,60 +1,41 @@
 """Bayesian wind tunnels (Agarwal, Dalal and Misra, arXiv 2512.22471).
 
 Each sequence has a latent of its own, so the exact posterior is known and can't be memorised.
-K is the number of predictions in a sequence, and A the number of possible answers.
-"""
+K is the number of predictions in a sequence, and A the number of possible answers. A tunnel can:
 
-from dataclasses import dataclass
-from typing import NamedTuple
+- `draw` (B, T) tokens, with the (B, K) answers that were really so;
+- say at which tokens the predictions are read (`read_at`);
+- give their (B, K, A) `posterior`, from everything before or from a `memory` of only the latest symbols.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from alibi_plugin.errors import UserError
+from alibi_plugin.probes.settings import BayesSettings
 
 
-class Sequences(NamedTuple):
-    tokens: Tensor  # (B, T)
-    answers: Tensor  # (B, K): what was really so
-
-
-@dataclass(frozen=True)
 class Bijection:
     """k₁ v₁ k₂ v₂ … k_K under a random one-to-one map. At each key, which value comes next?"""
 
-    symbols: int
-    repeats: bool = False  # keys are drawn with replacement
-
-    header = 0
-
-    def __post_init__(self) -> None:
-        if not 2 <= self.symbols <= 1000:
-            raise UserError(f"--symbols must be between 2 and 1,000, not {self.symbols}")
-
-    @property
-    def vocabulary(self) -> int:
-        return 2 * self.symbols
-
-    @property
-    def answers(self) -> int:
-        return self.symbols
+    def __init__(self, settings: BayesSettings) -> None:
+        self.symbols = self.answers = settings.symbols
+        self.repeats = settings.repeats
+        self.vocabulary = 2 * self.symbols
+        self.header = 0
 
     def read_at(self, length: int) -> range:
-        """The tokens at which the first `length` predictions are read."""
-        if length > self.symbols and not self.repeats:
-            raise UserError(f"{self.symbols} symbols give no {length} distinct keys; raise --symbols or pass --repeats")
         return range(0, 2 * length - 1, 2)
 
-    def draw(self, size: int, length: int, random: Generator) -> Sequences:
+    def draw(self, size: int, length: int, random: Generator) -> tuple[Tensor, Tensor]:
         mapping, shuffled = torch.rand(2, size, self.symbols, generator=random).argsort(-1)
         keys = torch.randint(self.symbols, (size, length), generator=random) if self.repeats else shuffled[:, :length]
         values = mapping.gather(1, keys)
-        return Sequences(torch.stack([keys, values + self.symbols], dim=2).flatten(1)[:, :-1], values)
+        return torch.stack([keys, values + self.symbols], dim=2).flatten(1)[:, :-1], values
 
     def posterior(self, tokens: Tensor, memory: int | None = None) -> Tensor:
-        """(B, K, A). With a `memory`, from only that many of the latest pairs."""
-        keys, values = tokens[:, 0::2], F.one_hot(tokens[:, 1::2] - self.symbols, self.symbols).double()
+        keys = tokens[:, 0::2]
+        values = F.one_hot(tokens[:, 1::2] - self.symbols, self.symbols).double()
         age = torch.arange(keys.size(1))[:, None] - torch.arange(values.size(1))
         remembered = (age > 0) & (age <= (memory or keys.size(1)))  # (K, K − 1)
         known = ((keys[:, :, None] == keys[:, None, :-1]) & remembered).double() @ values
@@ -62,67 +43,49 @@ class Bijection:
         return possible / possible.sum(-1, keepdim=True)
 
 
-@dataclass(frozen=True)
 class Hmm:
     """A header with an HMM's two matrices in hundredths, then its symbols. At each symbol, which state is it in?"""
 
-    states: int
-    symbols: int
-    floor: int  # the least probability, in hundredths
-    stickiness: float = 0.0  # moved onto staying in the same state, which makes old symbols matter
-    markers: bool = False  # a marker before each symbol, as the paper has
-
-    def __post_init__(self) -> None:
-        if min(self.states, self.symbols) < 2 or not 1 <= self.floor < 100 / max(self.states, self.symbols):
-            raise UserError("an HMM needs 2 or more states and symbols, and a --floor from 0.01 to below their share")
-        if not 0 <= self.stickiness < 1:
-            raise UserError(f"--stickiness must be at least 0 and below 1, not {self.stickiness}")
-
-    @property
-    def header(self) -> int:
-        return 3 + self.states * (self.states + self.symbols)
-
-    @property
-    def vocabulary(self) -> int:
-        return self._first_symbol + self.symbols
-
-    @property
-    def answers(self) -> int:
-        return self.states
-
-    @property
-    def _first_symbol(self) -> int:
-        return 101 - self.floor + 4  # after the probabilities and four markers
+    def __init__(self, settings: BayesSettings) -> None:
+        self.states = self.answers = settings.states
+        self.symbols = settings.symbols
+        self.stickiness = settings.stickiness  # moved onto staying in the same state, which makes old symbols matter
+        self.floor = round(100 * settings.floor)
+        self.step = 2 if settings.preset == "paper" else 1  # the paper has a marker before each symbol
+        self.header = 3 + self.states * (self.states + self.symbols)
+        self.first_symbol = 101 - self.floor + 4  # after the probabilities and four markers
+        self.vocabulary = self.first_symbol + self.symbols
 
     def read_at(self, length: int) -> range:
-        step = 1 + self.markers
-        return range(self.header + step - 1, self.header + step * length, step)
+        return range(self.header + self.step - 1, self.header + self.step * length, self.step)
 
-    def draw(self, size: int, length: int, random: Generator) -> Sequences:
+    def draw(self, size: int, length: int, random: Generator) -> tuple[Tensor, Tensor]:
         moves = _dirichlet(size, self.states, self.states, random)
         moves = self._in_hundredths((1 - self.stickiness) * moves + self.stickiness * torch.eye(self.states))
         emissions = self._in_hundredths(_dirichlet(size, self.states, self.symbols, random))
-        rows, states = torch.arange(size), [torch.randint(self.states, (size,), generator=random)]
+        rows = torch.arange(size)
+        states = [torch.randint(self.states, (size,), generator=random)]
         for _ in range(length - 1):
             states.append(torch.multinomial(moves[rows, states[-1]].double(), 1, generator=random)[:, 0])
         path = torch.stack(states, dim=1)
         emitted = torch.multinomial(emissions[rows[:, None], path].flatten(0, 1).double(), 1, generator=random)
-        symbols = emitted.view(size, length) + self._first_symbol
-        trans, emit, end, observe = (torch.full((size, 1), self._first_symbol - back) for back in (4, 3, 2, 1))
-        if self.markers:
+        symbols = emitted.view(size, length) + self.first_symbol
+        trans, emit, end, observe = (torch.full((size, 1), self.first_symbol - back) for back in (4, 3, 2, 1))
+        if self.step == 2:
             symbols = torch.stack([observe.expand_as(symbols), symbols], dim=2).flatten(1)
         parts = [trans, moves.flatten(1) - self.floor, emit, emissions.flatten(1) - self.floor, end, symbols]
-        return Sequences(torch.cat(parts, dim=1), path)
+        return torch.cat(parts, dim=1), path
 
     def parse(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(B, A, A) transitions by from-state, (B, A, symbols) emissions, and (B, K) symbols."""
-        probabilities, middle = (tokens + self.floor).double() / 100, 1 + self.states**2
+        probabilities = (tokens + self.floor).double() / 100
+        middle = 1 + self.states**2
         moves, emissions = probabilities[:, 1:middle], probabilities[:, middle + 1 : self.header - 1]
-        symbols = tokens[:, self.header + self.markers :: 1 + self.markers] - self._first_symbol
+        symbols = tokens[:, self.header + self.step - 1 :: self.step] - self.first_symbol
         return moves.unflatten(1, (self.states, -1)), emissions.unflatten(1, (self.states, -1)), symbols
 
     def posterior(self, tokens: Tensor, memory: int | None = None) -> Tensor:
-        """(B, K, A). With a `memory`, the filter starts from a uniform prior that many symbols back."""
+        """With a `memory`, the filter starts from a uniform prior that many symbols back."""
         moves, emissions, symbols = self.parse(tokens)
         likelihoods = emissions.mT[torch.arange(len(tokens))[:, None], symbols]  # (B, K, A)
         if memory is None:
@@ -155,3 +118,7 @@ def _filtered(likelihoods: Tensor, moves: Tensor) -> Tensor:
 
 
 Tunnel = Bijection | Hmm
+
+
+def new_tunnel(settings: BayesSettings) -> Tunnel:
+    return Hmm(settings) if settings.task == "hmm" else Bijection(settings)

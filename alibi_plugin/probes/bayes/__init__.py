@@ -1,1 +1,0 @@
-"""Bayesian wind tunnels: how close does a learner come to an exact posterior?"""

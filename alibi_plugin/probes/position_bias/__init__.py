@@ -1,1 +1,0 @@
-"""In-context retrieval: does a network favour early or late items?"""

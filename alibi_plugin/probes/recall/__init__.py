@@ -1,1 +1,0 @@
-"""Key-value recall: trained at one length, and tested at longer ones."""
