@@ -139,7 +139,7 @@ def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     assert names >= {
         "alibi_startup.pth",
         "_alibi_startup.py",
-        "alibi_plugin/probes/inspection/report.html.jinja",
+        "alibi_plugin/probes/report.html.jinja",
         *modules,
     }
 

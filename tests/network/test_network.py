@@ -31,10 +31,10 @@ from alibi_plugin.evaluation.scoring import stream_losses, window_losses
 from alibi_plugin.network import Decoding, DecodingState, generate
 from alibi_plugin.network import Transformer as Network
 from alibi_plugin.positions import POSITIONS, LayerPosition, Position
-from alibi_plugin.probes.bayes.learners import Size, Transformer
-from alibi_plugin.probes.bayes.tunnels import Bijection
-from alibi_plugin.probes.inspection.measuring import inspect_model
-from alibi_plugin.probes.position_bias.network import NetworkSettings, RetrievalNetwork
+from alibi_plugin.probes.bayes import new_learner
+from alibi_plugin.probes.inspection import inspect_model
+from alibi_plugin.probes.position_bias import RetrievalNetwork
+from alibi_plugin.probes.settings import BayesSettings, PositionBiasSettings
 
 PAD = 1
 PARTS = {
@@ -208,8 +208,8 @@ def test_a_method_with_a_bias_from_the_input_trains_from_a_user_dir(corpus, tmp_
 
 def test_the_probes_and_inspect_run_a_methods_layer_parts():
     for probe, inputs in (
-        (Transformer(Bijection(20), Size(2, 16, 2), 9, "forgetting"), torch.arange(9)[None]),
-        (RetrievalNetwork(NetworkSettings("forgetting", 0.8, 2), 8, 17, 4), torch.randn(3, 17, 8)),
+        (new_learner(BayesSettings(task="bijection", layers=2, width=16), "forgetting", 0), torch.arange(9)[None]),
+        (RetrievalNetwork(PositionBiasSettings(pe="forgetting", features=8)), torch.randn(3, 17, 8)),
     ):
         gates = [weight for name, weight in probe.named_parameters() if name.endswith("gate.weight")]
         assert [grad.abs().sum() > 0 for grad in torch.autograd.grad(probe(inputs).square().sum(), gates)] == [True] * 2

@@ -22,7 +22,7 @@ import alibi_plugin
 from alibi_plugin import UserError
 from alibi_plugin.evaluation.scoring import stream_losses
 from alibi_plugin.network import Decoding, DecodingState, generate
-from alibi_plugin.probes.inspection.measuring import inspect_model
+from alibi_plugin.probes.inspection import inspect_model
 
 PAD, EOS = 1, 2
 MODELS = {method: {"position": method} for method in METHODS} | {
