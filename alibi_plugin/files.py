@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -56,20 +56,47 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def built_aside(path: Path) -> Iterator[Path]:
-    """The same for a new file or folder, which the caller makes. After a failure nothing is left, not even parents."""
+    """`replaced_whole`, for work in which only writing can fail."""
+    with writing(path), replaced_whole(path) as aside:
+        yield aside
+
+
+@contextmanager
+def replaced_whole(path: Path, check_replaceable: Callable[[], None] | None = None) -> Iterator[Path]:
+    """Yields a hidden name under which the caller makes a file or folder, which becomes `path` at the end.
+
+    A folder with files in it is replaced only if `check_replaceable` is given, and raises nothing. After a failure
+    nothing new is left, not even parents. After a kill, the next run clears up.
+    """
+    work = path.with_name(f".{path.name}.building")
+    new, old = work / "new" / path.name, work / "old"
     new_parents = [parent for parent in path.parents if not parent.exists()]
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(prefix=".building-", dir=path.parent) as folder:
-                yield (aside := Path(folder, path.name))
-                for file in filter(Path.is_file, Path(folder).rglob("*")):
-                    sync(file)
-                aside.rename(path)
-    finally:
-        for parent in new_parents:
-            with suppress(OSError):  # it is not empty
-                parent.rmdir()
+
+    def clear_up() -> None:
+        if old.exists() and not path.exists():  # a run ended between the two renames
+            old.rename(path)
+        for folder in (new.parent, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    with only_writer(work, f"another run is writing {path}; wait for it, or choose another name"):
+        try:
+            clear_up()
+            if check_replaceable:
+                check_replaceable()
+            new.parent.mkdir()
+            yield new
+            for file in filter(Path.is_file, new.parent.rglob("*")):
+                sync(file)
+            if check_replaceable and path.exists():
+                check_replaceable()
+                path.rename(old)
+            new.rename(path)
+        finally:
+            clear_up()
+            shutil.rmtree(work, ignore_errors=True)
+            for parent in new_parents:
+                with suppress(OSError):  # it is not empty
+                    parent.rmdir()
 
 
 def sync(path: Path) -> None:

@@ -1,4 +1,1 @@
-"""From documents to a binarized corpus that stock fairseq reads: sources → spool → hold-out → binarizing.
-
-`--help` and the tokenizing workers import this package, so it must not load torch or fairseq by itself.
-"""
+"""From documents to a corpus in fairseq's formats, and reading one. It needs neither torch nor fairseq."""

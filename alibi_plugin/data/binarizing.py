@@ -1,137 +1,116 @@
-"""Tokenized chunks to fairseq's dictionary and binary files, in memory that does not grow with the corpus.
+"""Text to fairseq's dictionary and binary files, in memory that does not grow with the corpus.
 
-Final ids follow frequency, which is known only at the end. So text is tokenized once into draft ids, in order
-of first appearance, and one table lookup then turns those into final ones.
+Ids follow frequency, which is known only at the end. So text is tokenized once, with its symbols numbered in order
+of first appearance, and one table lookup then turns those numbers into ids.
 """
 
-from collections import defaultdict
+import os
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from itertools import count
+from functools import lru_cache, partial
+from itertools import count, islice, pairwise
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from fairseq.data import Dictionary
-from fairseq.data.indexed_dataset import MMapIndexedDataset, best_fitting_int_dtype
 
+from alibi_plugin.data.index import write_index
+from alibi_plugin.data.scratch import Span
 from alibi_plugin.errors import UserError
-from alibi_plugin.text.codec import Tokenized, symbol_ids
-from alibi_plugin.text.tokenizers import LINE_END
+from alibi_plugin.options import SPECIALS, UNK
+from alibi_plugin.progress import progress
+from alibi_plugin.text.codec import Tokenized, symbol_ids, tokenize
+from alibi_plugin.text.tokenizers import LINE_END, Tokenizer
 from alibi_plugin.text.vocabulary import Vocabulary
+from alibi_plugin.workers import worker_pool
 
-_BLOCK_ITEMS = 2**22
-_STEP_ITEMS = 2**12
-_DRAFT_LINE_END = 0
+CHUNK_BYTES = 2**21
 
-
-@dataclass
-class Draft:
-    """One split in draft ids."""
-
-    path: Path
-    counts: np.ndarray  # by draft id
-    words: int = 0
-    size: int = 0
-
-    @property
-    def tokens(self) -> int:
-        return int(self.counts.sum())
-
-    @property
-    def lines(self) -> int:
-        return int(self.counts[_DRAFT_LINE_END])
+_TOKENS_AT_ONCE = 2**22
 
 
-class Drafts:
-    def __init__(self) -> None:
-        self._ids: dict[str, int] = defaultdict(count(1).__next__, {LINE_END: _DRAFT_LINE_END})
+class TokenizedSplit:
+    """Beside the text's scratch file, it keeps one of each token's number and one of where lines start and end."""
 
-    def write(self, chunks: Iterable[Tokenized], path: Path) -> Draft:
-        draft = Draft(path, np.zeros(1, np.int64))
-        with path.open("wb") as file:
-            for chunk in chunks:
-                table = np.fromiter(map(self._ids.__getitem__, chunk.symbols), np.uint32, len(chunk.symbols))
-                file.write(table[chunk.ids].data)
-                draft.counts = np.pad(draft.counts, (0, len(self._ids) - len(draft.counts)))
-                draft.counts[table] += np.bincount(chunk.ids, minlength=len(table))
-                draft.words, draft.size = draft.words + chunk.words, draft.size + chunk.size
-        return draft
+    def __init__(self, split: str, text: Span, tokenizer: Tokenizer, workers: int) -> None:
+        self._numbers_path = text.path.with_suffix(".numbers")
+        self._edges_path = text.path.with_suffix(".edges")
+        self._size = text.size
+        self._tokens = self._words = 0
+        numbering: dict[str, int] = defaultdict(count(1).__next__, {LINE_END: 0})
+        counts = np.zeros(1, np.int64)
+        with (
+            self._numbers_path.open("wb") as numbers_file,
+            self._edges_path.open("wb") as edges_file,
+            progress(f"tokenizing {split}", text.size) as advance,
+        ):
+            edges_file.write(np.int64(0).tobytes())
+            for chunk in tokenized_chunks(text, tokenizer, workers):
+                table = np.fromiter(map(numbering.__getitem__, chunk.symbols), np.uint32, len(chunk.symbols))
+                numbers = table[chunk.numbers]
+                numbers_file.write(numbers.data)
+                edges_file.write((np.flatnonzero(numbers == numbering[LINE_END]) + self._tokens + 1).data)
+                counts = np.pad(counts, (0, len(numbering) - len(counts)))
+                counts[table] += np.bincount(chunk.numbers, minlength=len(table))
+                self._tokens += len(numbers)
+                self._words += chunk.words
+                advance(chunk.size)
+        self.counts: dict[str, int] = dict(zip(numbering, counts.tolist(), strict=True))  # in order of number
+        self._lines = self.counts.pop(LINE_END)
 
-    def counts(self, draft: Draft) -> dict[str, int]:
-        """How often each symbol occurs in it, apart from the line end."""
-        pairs = zip(self._ids, draft.counts.tolist(), strict=False)
-        return {symbol: occurrences for symbol, occurrences in pairs if occurrences and symbol != LINE_END}
-
-    def dictionary(self, train: Draft, known_symbols: list[str], size: int | None) -> Dictionary:
-        """What `fairseq-preprocess` would build from the training split, plus the tokenizer's unused symbols."""
-        dictionary = Dictionary()
-        for symbol, occurrences in self.counts(train).items():
-            dictionary.add_symbol(symbol, occurrences)
-        for symbol in known_symbols:
-            dictionary.add_symbol(symbol, 0)
-        dictionary.finalize(nwords=size or -1)
-        return dictionary
-
-    def final_ids(self, vocabulary: Vocabulary) -> np.ndarray:
-        """By draft id."""
-        return symbol_ids(list(self._ids), vocabulary).astype(best_fitting_int_dtype(len(vocabulary.symbols)))
-
-
-def write_split(draft: Draft, final_ids: np.ndarray, prefixes: list[Path]) -> None:
-    """Writes PREFIX.bin and PREFIX.idx. Several prefixes get about equal shares, cut at line ends."""
-    start, tokens = 0, draft.tokens
-    for number, prefix in enumerate(prefixes, start=1):
-        if start == tokens:
+    def write(self, vocabulary: Vocabulary, prefixes: list[Path]) -> dict[str, Any]:
+        """Writes PREFIX.bin and PREFIX.idx, in about equal shares of whole lines. Returns counts for the manifest."""
+        dtype = np.uint16 if len(vocabulary.symbols) < 65_500 else np.uint32  # fairseq's own choice
+        ids = symbol_ids([LINE_END, *self.counts], vocabulary).astype(dtype)
+        edges = np.memmap(self._edges_path, np.int64, "r")
+        cuts = [0]
+        for number in range(1, len(prefixes) + 1):
+            cuts.append(max(cuts[-1] + 1, int(np.searchsorted(edges, self._tokens * number // len(prefixes)))))
+        if cuts[-1] > self._lines:
             raise UserError(f"the training text has too few lines for {len(prefixes)} shards; lower --shards")
-        stop = _line_end_from(draft, max(start, tokens * number // len(prefixes) - 1))
-        _write_shard(draft, start, stop, final_ids, prefix)
-        start = stop
+        for prefix, (first, last) in zip(prefixes, pairwise(cuts), strict=True):
+            prefix.parent.mkdir(exist_ok=True)
+            with prefix.with_suffix(".bin").open("wb") as file:
+                for start in range(edges[first], edges[last], _TOKENS_AT_ONCE):
+                    size = min(_TOKENS_AT_ONCE, edges[last] - start)
+                    file.write(ids[np.fromfile(self._numbers_path, np.uint32, size, offset=4 * start)].data)
+            write_index(prefix, edges[first : last + 1], ids.dtype)
+        unknown = sum(n for symbol, n in self.counts.items() if vocabulary.ids.get(symbol, UNK) == UNK)
+        sizes = {"tokens": self._tokens, "lines": self._lines, "words": self._words, "bytes": self._size}
+        return sizes | {"unknown": unknown, "unknown_rate": unknown / self._tokens}
 
 
-def _blocks(path: Path, dtype: type, start: int = 0, stop: int | None = None) -> Iterator[np.ndarray]:
-    width = np.dtype(dtype).itemsize
-    stop = path.stat().st_size // width if stop is None else stop
-    for first in range(start, stop, _BLOCK_ITEMS):
-        yield np.fromfile(path, dtype, min(_BLOCK_ITEMS, stop - first), offset=first * width)
+def build_dictionary(counts: dict[str, int], unused: Iterable[str], size: int | None) -> bytes:
+    """dict.txt as `fairseq-preprocess` writes it: by falling count, then by symbol, and padded to a multiple of 8."""
+    by_symbol = sorted(each for each in (dict.fromkeys(unused, 0) | counts).items() if each[0] not in SPECIALS)
+    by_count = sorted(by_symbol, key=itemgetter(1), reverse=True)
+    entries = dict(by_count[: size - len(SPECIALS)] if size else by_count)
+    fillers = (f"madeupword{number:04}" for number in count())
+    while (len(SPECIALS) + len(entries)) % 8:
+        entries.setdefault(next(fillers), 0)
+    return "".join(f"{symbol} {occurrences}\n" for symbol, occurrences in entries.items()).encode()
 
 
-def _line_end_from(draft: Draft, position: int) -> int:
-    """In small steps, since this runs for each shard."""
-    while len(block := np.fromfile(draft.path, np.uint32, _STEP_ITEMS, offset=4 * position)):
-        if len(ends := np.flatnonzero(block == _DRAFT_LINE_END)):
-            return position + int(ends[0]) + 1
-        position += len(block)
-    return position
+def tokenized_chunks(text: Span, tokenizer: Tokenizer, workers: int = 1) -> Iterator[Tokenized]:
+    """In order, with a few chunks in flight at a time."""
+    chunks = text.cut(CHUNK_BYTES)
+    tokenize_chunk = partial(_tokenize_chunk, tokenizer)
+    if workers == 1 or text.size <= 2 * CHUNK_BYTES:
+        yield from map(tokenize_chunk, chunks)
+        return
+    with worker_pool(workers, partial(os.putenv, "TOKENIZERS_PARALLELISM"), "false") as pool:
+        pending = deque(pool.submit(tokenize_chunk, chunk) for chunk in islice(chunks, 2 * workers))
+        while pending:
+            pending.extend(pool.submit(tokenize_chunk, chunk) for chunk in islice(chunks, 1))
+            yield pending.popleft().result()
 
 
-def _write_shard(draft: Draft, start: int, stop: int, final_ids: np.ndarray, prefix: Path) -> None:
-    ends_path, position = draft.path.with_suffix(".ends"), 0
-    prefix.parent.mkdir(exist_ok=True)
-    with prefix.with_suffix(".bin").open("wb") as tokens, ends_path.open("wb") as ends:
-        for block in _blocks(draft.path, np.uint32, start, stop):
-            tokens.write(final_ids[block].data)
-            ends.write((np.flatnonzero(block == _DRAFT_LINE_END) + position + 1).data)
-            position += len(block)
-    _write_index(prefix.with_suffix(".idx"), ends_path, final_ids.dtype)
+@lru_cache(maxsize=1)
+def _already_loaded(tokenizer: Tokenizer) -> Tokenizer:
+    return tokenizer
 
 
-def _write_index(path: Path, ends_path: Path, dtype: np.dtype) -> None:
-    """fairseq writes the header. Its `write` holds every line in Python lists, so the two arrays are streamed."""
-    lines = partial(_line_starts_and_sizes, ends_path)
-    with MMapIndexedDataset.Index.writer(str(path), dtype.type) as index:
-        index._file.write(np.uint64(ends_path.stat().st_size // 8).tobytes())
-        for _, sizes in lines():
-            if sizes.max() >= 2**31:
-                raise UserError("a line has over 2 billion tokens, which fairseq can't index; break it up")
-            index._file.write(sizes.astype(np.int32).data)
-        for starts, _ in lines():
-            index._file.write((starts * dtype.itemsize).data)
-
-
-def _line_starts_and_sizes(ends_path: Path) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    previous_end = 0
-    for ends in _blocks(ends_path, np.int64):
-        sizes = np.diff(ends, prepend=previous_end)
-        yield ends - sizes, sizes
-        previous_end = ends[-1]
+def _tokenize_chunk(tokenizer: Tokenizer, chunk: Span) -> Tokenized:
+    continues = chunk.start > 0 and Span(chunk.path, chunk.start - 1, chunk.start).read_bytes() != b"\n"
+    return tokenize(_already_loaded(tokenizer), chunk.read_bytes().decode(), continues)

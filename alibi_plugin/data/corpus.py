@@ -9,17 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from alibi_plugin.data.index import check_index
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import sha256
 from alibi_plugin.names import short_data_name
 from alibi_plugin.options import EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec, TokenStream
-from alibi_plugin.text.vocabulary import FILE_NAMES, Vocabulary
+from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
 
-_SPELT_AT_ONCE = 2**16
+_DECODED_AT_ONCE = 2**16
+_OLDER_INDEXES = (b"TNTIDX\0", b"HUFFIDX")  # how those of --dataset-impl lazy, cached and huffman start
 
 Data = str | PathLike[str]  # a folder, or shards with colons between them
 
@@ -27,8 +29,8 @@ Data = str | PathLike[str]  # a folder, or shards with colons between them
 def decoded_blocks(codec: TextCodec, ids: np.ndarray) -> Iterator[str]:
     """Some whole lines at a time, since the reader may want only the start of a large split."""
     begun = ids[:0]
-    for start in range(0, len(ids), _SPELT_AT_ONCE):
-        block = np.concatenate([begun, ids[start : start + _SPELT_AT_ONCE]])
+    for start in range(0, len(ids), _DECODED_AT_ONCE):
+        block = np.concatenate([begun, ids[start : start + _DECODED_AT_ONCE]])
         lines, begun = np.split(block, [np.flatnonzero(block == EOS).max(initial=-1) + 1])
         yield codec.decode(lines.tolist())
     yield codec.decode(begun.tolist())
@@ -57,13 +59,15 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {}
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        if (version := manifest["format_version"]) <= FORMAT_VERSION and _is_sound(manifest):
-            return manifest
+        is_newer = manifest["format_version"] > FORMAT_VERSION
+        is_sound = is_newer or _is_sound(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-        version = FORMAT_VERSION
-    if version > FORMAT_VERSION:
-        raise UserError(f"{folder} has format {version}, and this release reads up to {FORMAT_VERSION}; upgrade it")
-    raise UserError(f"{folder / MANIFEST} is damaged; prepare the corpus again")
+        is_sound = False
+    if not is_sound:
+        raise UserError(f"{folder / MANIFEST} is damaged; prepare the corpus again")
+    if is_newer:
+        raise UserError(f"{folder} has format {manifest['format_version']}, from a later release; upgrade this one")
+    return manifest
 
 
 def _is_sound(manifest: dict[str, Any]) -> bool:
@@ -77,31 +81,28 @@ def _is_sound(manifest: dict[str, Any]) -> bool:
 
 def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:
     """From every shard in turn. A split that shards only repeat, as they do valid, counts once."""
-    codec, name = (
-        TextCodec(Vocabulary.from_folder(first_shard(folder))),
-        f"the {split} split of {short_data_name(folder)}",
-    )
-    parts = [read_ids(shard, split, codec.vocabulary) for shard in _shards_with(folder, split, codec.vocabulary)]
-    ids = (
-        parts[0][:first_tokens] if len(parts) == 1 else np.concatenate([x[:first_tokens] for x in parts])[:first_tokens]
-    )
+    codec = TextCodec(Vocabulary.from_folder(first_shard(folder)))
+    name = f"the {split} split of {short_data_name(folder)}"
+    folders = _shards_with(folder, split, codec.vocabulary)
+    parts = [read_ids(shard, split, codec.vocabulary)[:first_tokens] for shard in folders]
+    ids = parts[0] if len(parts) == 1 else np.concatenate(parts)[:first_tokens]
     if ids.max() >= len(codec.symbols):
         raise UserError(f"{name} has ids beyond its dictionary; prepare the corpus again")
     if (ids == PAD).any():
         raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
     counts = read_manifest(first_shard(folder)).get("splits", {}).get(split, {})
-    whole = counts.get("tokens") == len(ids) and not codec.tokenizer.pretokenized
-    is_spelt = whole and _spells_all(codec, ids, counts["bytes"])
-    stream = (
-        TokenStream(name, ids, counts["words"], counts["bytes"], is_spelt=is_spelt) if whole else codec.part(name, ids)
-    )
+    if counts.get("tokens") == len(ids) and not codec.tokenizer.pretokenized:
+        is_lossless = _is_lossless(codec, ids, counts["bytes"])
+        stream = TokenStream(name, ids, words=counts["words"], size=counts["bytes"], is_lossless=is_lossless)
+    else:
+        stream = codec.part(name, ids)
     if not codec.tokenizer.marks_documents:
         return stream
     ends = sorted({*(np.flatnonzero((ids[:-1] == EOS) & (ids[1:] == EOS)) + 2).tolist(), len(ids)})
     return replace(stream, documents=tuple(("", end) for end in ends), marks_documents=True)
 
 
-def _spells_all(codec: TextCodec, ids: np.ndarray, size: int) -> bool:
+def _is_lossless(codec: TextCodec, ids: np.ndarray, size: int) -> bool:
     """A SentencePiece model that normalises loses nothing of a text that was in that form already."""
     if (ids == UNK).any() or not (codec.tokenizer.lossless or codec.tokenizer.name == "sentencepiece"):
         return False
@@ -115,7 +116,7 @@ def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
             raise UserError(f"the shard {str(folder)!r} does not exist; check the list {data}")
         if not ((folder / f"{split}.idx").is_file() or (folder / split).is_file()):
             continue
-        if found and (folder / FILE_NAMES[0]).is_file():
+        if found and (folder / DICTIONARY).is_file():
             vocabulary.check_same_as(Vocabulary.from_folder(folder))
         tokens = folder / f"{split}.bin"
         found.setdefault(sha256(tokens) if tokens.is_file() else str(folder), folder)
@@ -126,12 +127,16 @@ def _shards_with(data: Data, split: str, vocabulary: Vocabulary) -> list[Path]:
 
 
 def read_ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:
-    from fairseq.data.data_utils import load_indexed_dataset
-    from fairseq.data.indexed_dataset import MMapIndexedDataset
-
-    dataset = load_indexed_dataset(str(folder / split), vocabulary.dictionary)
-    if dataset is None:
-        raise UserError(f"{folder / split}.bin is missing; prepare the corpus again")
-    if isinstance(dataset, MMapIndexedDataset):
-        return np.memmap(folder / f"{split}.bin", dataset._index.dtype, "r")
+    prefix = folder / split
+    if not prefix.is_file():  # which is how --dataset-impl raw stores a split
+        if not Path(f"{prefix}.bin").is_file():
+            raise UserError(f"{prefix}.bin is missing; prepare the corpus again")
+        with Path(f"{prefix}.idx").open("rb") as index:
+            if not index.read(8).startswith(_OLDER_INDEXES):
+                return np.memmap(f"{prefix}.bin", check_index(prefix), "r")
+    try:
+        from fairseq.data.data_utils import load_indexed_dataset
+    except ImportError:
+        raise UserError(f"{prefix} is in a format that only fairseq reads; install it, or prepare again") from None
+    dataset = load_indexed_dataset(str(prefix), vocabulary.dictionary)
     return np.concatenate([dataset[line].numpy() for line in range(len(dataset))])

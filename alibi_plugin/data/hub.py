@@ -4,7 +4,6 @@ import logging
 import re
 import sys
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +74,11 @@ def fetch_corpus(name: str) -> dict[str, list[Path]]:
     if corpus.first_file and corpus.first_file not in (path.name for path in files):
         raise UserError(f"{corpus.repository} no longer has {corpus.first_file}, so its text has changed; {remedy}")
     for path, expected in zip(files, corpus.hashes or map(_hubs_hash, files), strict=False):
-        if expected:
-            _check_hash(path, expected)
+        _check_hash(path, expected)
     for split, paths in splits.items():
-        _check_rows(paths, corpus.rows[split], f"the {split} split of {name}", remedy)
+        rows, expected_rows = sum(map(_count_rows, paths)), corpus.rows[split]
+        if rows != expected_rows:
+            raise UserError(f"the {split} split of {name} has {rows:,} rows instead of {expected_rows:,}; {remedy}")
     return splits
 
 
@@ -90,16 +90,17 @@ def fetch_bert_vocabulary() -> bytes:
 
 
 def _fetched(function: str, repository: str, remedy: str, **options: Any) -> Path:
-    hub: Any = import_module("huggingface_hub")
+    import huggingface_hub
+    from huggingface_hub import constants, utils
 
     if not sys.stderr.isatty():
-        import_module("huggingface_hub.utils").disable_progress_bars()
+        utils.disable_progress_bars()
     try:  # any answer will do: without a network, the download would keep trying for half a minute
-        hub.get_session().head(import_module("huggingface_hub.constants").ENDPOINT, timeout=10)
+        utils.get_session().head(constants.ENDPOINT, timeout=10)
     except Exception:
         options["local_files_only"] = True
     try:
-        return Path(getattr(hub, function)(repository, **options))
+        return Path(getattr(huggingface_hub, function)(repository, **options))
     except Exception as error:  # the hub's errors, and its HTTP library's, share no base class
         cause = "the Hub can't be reached" if "local_files_only" in options else first_line(error)[:120]
         raise UserError(f"could not download {repository} ({cause}); try again, or {remedy}") from None
@@ -112,19 +113,14 @@ def _hubs_hash(path: Path) -> str:
 
 
 def _check_hash(path: Path, expected: str) -> None:
-    if sha256(path) != expected:
+    if expected and sha256(path) != expected:
         raise UserError(f"{path.name} does not have its published SHA-256; delete {path.resolve()} and try again")
 
 
-def _check_rows(paths: list[Path], expected: int, what: str, remedy: str) -> None:
-    import pyarrow
-    from pyarrow import parquet
+def _count_rows(path: Path) -> int:
+    from pyarrow import ArrowException, parquet
 
-    rows = 0
-    for path in paths:
-        try:
-            rows += parquet.read_metadata(path).num_rows
-        except pyarrow.ArrowException:
-            raise UserError(f"{path.name} is not a Parquet file; delete {path.resolve()} and try again") from None
-    if rows != expected:
-        raise UserError(f"{what} has {rows:,} rows instead of {expected:,}; try again, or {remedy}")
+    try:
+        return parquet.read_metadata(path).num_rows
+    except ArrowException:
+        raise UserError(f"{path.name} is not a Parquet file; delete {path.resolve()} and try again") from None

@@ -6,13 +6,13 @@ space, find copies that have short lines, very long ones, or other line breaks.
 
 import logging
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
 
 import numpy as np
 
+from alibi_plugin.errors import UserError
+
 logger = logging.getLogger(__name__)
 
-BLOCK_BYTES = 2**18
 LINE_BYTES = 40  # shorter lines, such as headings, recur in any text without being copies
 PASSAGE_BYTES = 128
 MOST_PASSAGE_COPIES = 10  # a passage that the training text has more often is boilerplate
@@ -20,108 +20,85 @@ MOST_PASSAGE_COPIES = 10  # a passage that the training text has more often is b
 _PASSAGE_SPACING = 64  # on average. The text decides where passages start, so that a copy has the same ones.
 _SPACES = bytes(range(33))
 _FACTORS = np.cumprod(np.full(PASSAGE_BYTES // 8, 0x9E3779B97F4A7C15, np.uint64))
-_REACH = 500  # at most this many bytes go with a copied passage on either side
+_MARGIN = 500  # at most this many bytes go with a copied passage on either side
 
 
-class Overlap(NamedTuple):
-    """Shares of the held-out text, in which a line or passage that recurs counts once."""
-
-    lines: float
-    passages: float
-
-    @property
-    def is_large(self) -> bool:
-        return self.lines > 0.05 or self.passages > 0.1
-
-    def report(self, held_out: str, train: str) -> None:
-        if max(self) >= 0.001:
-            logger.info("%.1f%% of %s also occurs in %s", 100 * max(self), held_out, train)
+def check_apart(held_out: Mapping[str, Iterable[bytes]], train: Iterable[bytes], train_name: str, remedy: str) -> None:
+    """Refuses a large overlap, and reports a small one. `held_out` has each text under its name."""
+    if not held_out:
+        return
+    copies = Copies(held_out.values(), train)
+    for name, (of_lines, of_passages) in zip(held_out, copies.shares(), strict=True):
+        share = max(of_lines, of_passages)
+        if of_lines > 0.05 or of_passages > 0.1:
+            raise UserError(f"{train_name} has copies of {share:.0%} of {name}; {remedy}")
+        if share >= 0.001:
+            logger.info("%.1f%% of %s also occurs in %s", 100 * share, name, train_name)
 
 
 class Copies:
-    """What a training text has of each held-out split. Memory grows only with the held-out text."""
+    """What a training text has of some held-out texts. Memory grows only with those."""
 
-    def __init__(self, held_out: Mapping[str, Iterable[bytes]], train: Iterable[bytes]) -> None:
-        self._splits = {split: _Distinct.of(blocks) for split, blocks in held_out.items()}
-        lines = np.unique(np.concatenate([each.lines for each in self._splits.values()]))
-        passages = np.unique(np.concatenate([each.passages for each in self._splits.values()]))
-        line_counts, passage_counts = np.zeros(len(lines), np.int64), np.zeros(len(passages), np.int64)
-        for block in train:
-            _count(_lines(block).hashes, lines, line_counts)
-            _count(_passages(block).hashes, passages, passage_counts)
+    def __init__(self, held_out: Iterable[Iterable[bytes]], train: Iterable[bytes]) -> None:
+        self._held_out = [list(map(_Fingerprints, blocks)) for blocks in held_out]
+        lines = np.unique(np.concatenate([block.lines for text in self._held_out for block in text]))
+        passages = np.unique(np.concatenate([block.passages for text in self._held_out for block in text]))
+        line_counts = np.zeros(len(lines), np.int64)
+        passage_counts = np.zeros(len(passages), np.int64)
+        for block in map(_Fingerprints, train):
+            _count(block.lines, lines, line_counts)
+            _count(block.passages, passages, passage_counts)
         self._lines = lines[line_counts > 0]
         self._passages = passages[(passage_counts > 0) & (passage_counts <= MOST_PASSAGE_COPIES)]
 
     def __bool__(self) -> bool:
         return bool(len(self._lines) or len(self._passages))
 
-    def overlap(self, split: str) -> Overlap:
-        held = self._splits[split]
-        line_bytes = held.line_sizes[_among(held.lines, self._lines)].sum()
-        passages = _among(held.passages, self._passages).sum()
-        return Overlap(float(line_bytes / held.size), float(passages / max(1, len(held.passages))))
+    def shares(self) -> Iterable[tuple[float, float]]:
+        """Of each held-out text, the copied share by lines and by passages. One that recurs counts once."""
+        for blocks in self._held_out:
+            sizes = np.concatenate([block.line_sizes for block in blocks])
+            lines, firsts = np.unique(np.concatenate([block.lines for block in blocks]), return_index=True)
+            passages = np.unique(np.concatenate([block.passages for block in blocks]))
+            size = sum(block.size for block in blocks) - sizes.sum() + sizes[firsts].sum()
+            copied_bytes = sizes[firsts][_among(lines, self._lines)].sum()
+            yield copied_bytes / size, _among(passages, self._passages).sum() / max(1, len(passages))
 
     def mask(self, block: bytes) -> np.ndarray:
         """True for each byte of a training block that is in a copied line, or in the lines around a copied passage."""
-        text, copied = np.frombuffer(block, np.uint8), np.zeros(len(block), bool)
-        lines, passages = _lines(block), _passages(block)
+        text = np.frombuffer(block, np.uint8)
+        prints = _Fingerprints(block)
+        copied = np.zeros(len(block), bool)
         edges = np.r_[0, np.flatnonzero(text == ord("\n")) + 1, len(block)]
-        for number in lines.numbers[_among(lines.hashes, self._lines)]:
+        for number in prints.line_numbers[_among(prints.lines, self._lines)]:
             copied[edges[number] : edges[number + 1]] = True
-        if len(found := np.flatnonzero(_among(passages.hashes, self._passages))):
-            offsets, starts = np.flatnonzero(text >= len(_SPACES)), passages.starts[found]
-            firsts, lasts = offsets[starts], offsets[starts + PASSAGE_BYTES - 1]
+        if len(found := np.flatnonzero(_among(prints.passages, self._passages))):
+            offsets = np.flatnonzero(text >= len(_SPACES))
+            firsts = offsets[prints.passage_starts[found]]
+            lasts = offsets[prints.passage_starts[found] + PASSAGE_BYTES - 1]
             # The gap between two passages of one copy is copied too.
-            is_apart = (np.diff(found) > 1) | (firsts[1:] - lasts[:-1] > _REACH)
+            is_apart = (np.diff(found) > 1) | (firsts[1:] - lasts[:-1] > _MARGIN)
             for first, last in zip(firsts[np.r_[True, is_apart]], lasts[np.r_[is_apart, True]], strict=True):
                 copied[_lines_around(block, int(first), int(last))] = True
         return copied
 
 
-class _Lines(NamedTuple):
-    hashes: np.ndarray
-    numbers: np.ndarray
-    sizes: np.ndarray
+class _Fingerprints:
+    """The hashes of a block's long lines and of its passages, and where those are."""
 
+    def __init__(self, block: bytes) -> None:
+        self.size = len(block)
+        lines = list(map(bytes.strip, block.split(b"\n")))
+        sizes = np.fromiter(map(len, lines), np.int64, len(lines))
+        self.line_numbers = np.flatnonzero(sizes >= LINE_BYTES)
+        self.line_sizes = sizes[self.line_numbers]
+        self.lines = np.fromiter(map(hash, lines), np.int64, len(lines))[self.line_numbers]
 
-class _Passages(NamedTuple):
-    hashes: np.ndarray
-    starts: np.ndarray  # among the bytes that are not white space
-
-
-class _Distinct(NamedTuple):
-    lines: np.ndarray
-    line_sizes: np.ndarray
-    passages: np.ndarray
-    size: int  # of the text, less the repeats of its long lines
-
-    @classmethod
-    def of(cls, blocks: Iterable[bytes]) -> "_Distinct":
-        lines, passages, size = [], [], 0
-        for block in blocks:
-            lines.append(_lines(block))
-            passages.append(_passages(block).hashes)
-            size += len(block)
-        sizes = np.concatenate([each.sizes for each in lines])
-        hashes, firsts = np.unique(np.concatenate([each.hashes for each in lines]), return_index=True)
-        repeated = int(sizes.sum() - sizes[firsts].sum())
-        return cls(hashes, sizes[firsts], np.unique(np.concatenate(passages)), size - repeated)
-
-
-def _lines(block: bytes) -> _Lines:
-    lines = list(map(bytes.strip, block.split(b"\n")))
-    sizes = np.fromiter(map(len, lines), np.int64, len(lines))
-    long = np.flatnonzero(sizes >= LINE_BYTES)
-    return _Lines(np.fromiter(map(hash, lines), np.int64, len(lines))[long], long, sizes[long])
-
-
-def _passages(block: bytes) -> _Passages:
-    letters = block.translate(None, _SPACES)
-    eights = np.ndarray(max(0, len(letters) - 7), "<u8", letters, strides=(1,))  # the 8 bytes from each position
-    may_start = eights[: max(0, len(letters) - PASSAGE_BYTES + 1)]
-    starts = np.flatnonzero(may_start * _FACTORS[0] < np.uint64(2**64 // _PASSAGE_SPACING))
-    hashes = eights[starts[:, None] + np.arange(0, PASSAGE_BYTES, 8)] @ _FACTORS
-    return _Passages(hashes, starts)
+        letters = block.translate(None, _SPACES)  # passages start at positions among these
+        eights = np.ndarray(max(0, len(letters) - 7), "<u8", letters, strides=(1,))  # the 8 bytes from each position
+        may_start = eights[: max(0, len(letters) - PASSAGE_BYTES + 1)]
+        self.passage_starts = np.flatnonzero(may_start * _FACTORS[0] < np.uint64(2**64 // _PASSAGE_SPACING))
+        self.passages = eights[self.passage_starts[:, None] + np.arange(0, PASSAGE_BYTES, 8)] @ _FACTORS
 
 
 def _among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
@@ -137,6 +114,6 @@ def _count(hashes: np.ndarray, known: np.ndarray, counts: np.ndarray) -> None:
 
 
 def _lines_around(block: bytes, first: int, last: int) -> slice:
-    start = max(block.rfind(b"\n", 0, first), block.rfind(b" ", 0, max(0, first - _REACH))) + 1
-    stops = (block.find(b"\n", last), block.find(b" ", last + _REACH))
+    start = max(block.rfind(b"\n", 0, first), block.rfind(b" ", 0, max(0, first - _MARGIN))) + 1
+    stops = (block.find(b"\n", last), block.find(b" ", last + _MARGIN))
     return slice(start, min((stop + 1 for stop in stops if stop >= 0), default=len(block)))

@@ -4,12 +4,13 @@ import logging
 import posixpath
 import re
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from alibi_plugin.data import hub
-from alibi_plugin.data.options import PrepareOptions
+from alibi_plugin.data.prepare_options import PrepareOptions
 from alibi_plugin.errors import UserError
-from alibi_plugin.text.containers import SourceFile, files_in
+from alibi_plugin.text.containers import InputFile, files_in
 
 logger = logging.getLogger(__name__)
 
@@ -25,48 +26,52 @@ _HINT_BESIDE_TRAIN = re.compile(r"test|valid|\b(e?val|dev|held|hold)")
 _BARE_NAME = re.compile(r"([a-z]+)([-_](of|[a-z]{2}|[0-9a-f]*\d[0-9a-f]*)|\d)*+(\..*)?")  # val.en, test-00-of-02.txt
 _NOT_TEXT = re.compile(r"(dict|readme|licen[sc]e|dataset_infos?)(\.\w+)*")  # beside named splits
 
+Files = dict[str, list[InputFile]]  # by split
+
 
 @dataclass(frozen=True)
-class Sources:
-    splits: dict[str, list[SourceFile]]
+class SplitFiles:
+    splits: Files
     usual_tokenizer: str
     users_held_out: list[str]  # the held-out splits that are given, other than those of a named corpus
     downloaded: bool = False
 
 
-def find_sources(options: PrepareOptions) -> Sources:
+def find_files(options: PrepareOptions) -> SplitFiles:
     named = {"valid": options.valid, "test": options.test}
     given = {split: files_in(path, options.include, options.destdir) for split, path in named.items() if path}
-    source, path = options.source, Path(options.source)
+    source = options.source
+    path = Path(source)
     if source in hub.CORPORA and not path.exists():
-        splits = {split: list(map(SourceFile, paths)) for split, paths in hub.fetch_corpus(source).items()}
-        return Sources(splits | given, hub.CORPORA[source].tokenizer, list(given), downloaded=True)
+        splits = {split: [*chain(*map(files_in, paths))] for split, paths in hub.fetch_corpus(source).items()}
+        return SplitFiles(splits | given, hub.CORPORA[source].tokenizer, users_held_out=list(given), downloaded=True)
     if not path.exists():
         raise UserError(f"{source} does not exist; give a file, a folder, or one of {', '.join(hub.CORPORA)}")
     if source in hub.CORPORA:
         logger.info("reading the local %s instead of downloading that corpus", path.absolute())
     files = files_in(path, options.include, options.destdir)
-    held_out = {(file.path.resolve(), file.members) for each in given.values() for file in each}
-    others = [file for file in files if (file.path.resolve(), file.members) not in held_out]
+    held_out = {(file.path.resolve(), file.member) for each in given.values() for file in each}
+    others = [file for file in files if (file.path.resolve(), file.member) not in held_out]
     # A model's dictionary needs no training text. Without one, the same text as train is refused for its overlap.
     splits = _by_split(others or files, path, options.ignore_names) if others or not options.srcdict else {}
     for split in splits.keys() & given.keys():
         logger.info("%s is left out, since --%s names that split", splits[split][0].name, split)
     pretokenized = all(file.base_name.endswith(".tokens") for files in splits.values() for file in files)
     splits |= given
-    return Sources(splits, "none" if pretokenized else "sentencepiece", [each for each in splits if each != "train"])
+    users_held_out = [split for split in splits if split != "train"]
+    return SplitFiles(splits, "none" if pretokenized else "sentencepiece", users_held_out)
 
 
-def _by_split(files: list[SourceFile], root: Path, ignore_names: bool) -> dict[str, list[SourceFile]]:
-    if ignore_names or files == [SourceFile(root)]:
+def _by_split(files: list[InputFile], root: Path, ignore_names: bool) -> Files:
+    if ignore_names or files[0].name == str(root):
         return {"train": files}
     texts = [file for file in files if not _NOT_TEXT.fullmatch(file.base_name)] or files
     paths = [file.name.removeprefix(f"{root}/") for file in texts]
     splits = splits_named(paths)
     if not any(map(_splits_in, paths)):
         return {"train": files}
-    for file in sorted(set(files).difference(texts), key=str):
-        logger.info("%s is taken for no text, and left out", file.name)
+    for name in sorted(file.name for file in set(files).difference(texts)):
+        logger.info("%s is taken for no text, and left out", name)
     pairs = list(zip(texts, splits, strict=True))
     return {split: [file for file, its in pairs if its == split] for split in SPLITS if split in splits}
 
@@ -78,9 +83,12 @@ def splits_named(paths: list[str]) -> list[str]:
     the training text needs no name beside files or folders that are called just "valid" or "test".
     """
     names = _telling_parts(paths)
-    named, hints = [_splits_in(name) for name in names], _hints(names)
-    if not any(hints) or all(len(splits) == 1 for splits in named):
-        return [splits[0] if any(hints) else "train" for splits in named]
+    hints = _hints(names)
+    if not any(hints):
+        return ["train" for _ in paths]
+    named = [_splits_in(name) for name in names]
+    if all(len(splits) == 1 for splits in named):
+        return [splits[0] for splits in named]
     bare = [_bare_splits_in(name) for name in names]
     unclear = [i for i, hint in enumerate(hints) if hint and not (len(named[i]) == 1 and bare[i] == named[i])]
     if ["train"] in bare:
@@ -104,7 +112,8 @@ def _hints(paths: list[str]) -> list[bool]:
     """Whether each may be meant as held out."""
     patterns = [_SPLIT_WORDS["valid"], _SPLIT_WORDS["test"], _HINT]
     untitled = [path for path in paths if " " not in Path(path).name]  # unlike "The Great Train Robbery.txt"
-    patterns += [_HINT_BESIDE_TRAIN] if any(re.search(r"train(ing)?\b", _words(path)) for path in untitled) else []
+    if any(re.search(r"train(ing)?\b", _words(path)) for path in untitled):
+        patterns.append(_HINT_BESIDE_TRAIN)
     return [any(pattern.search(words) for pattern in patterns) for words in map(_words, paths)]
 
 

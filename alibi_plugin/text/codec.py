@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,21 +15,24 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.names import short_name
 from alibi_plugin.options import BOS, DEFAULT_COLUMN, EOS, PAD, SPECIALS, UNK
 from alibi_plugin.text.containers import files_in
-from alibi_plugin.text.documents import Document, Reader
+from alibi_plugin.text.documents import BLANK_LINE, Document, Reader
 from alibi_plugin.text.tokenizers import LINE_END, Tokenizer, recorded_tokenizer
 from alibi_plugin.text.vocabulary import TOKENIZER_SETTINGS, Vocabulary
 
 logger = logging.getLogger(__name__)
 
-BLANK_LINE = r"(?<=\n)[^\S\n]*\n"
-
 
 @dataclass(frozen=True)
 class Tokenized:
+    """A chunk of text. Each numbers its own symbols, so that worker processes share nothing."""
+
     symbols: list[str]
-    ids: np.ndarray  # indices into `symbols`
+    numbers: np.ndarray  # each token's index into `symbols`
     words: int  # between white space, and one for each line end, as WikiText counts
     size: int  # bytes of UTF-8
+
+    def ids(self, vocabulary: Vocabulary) -> np.ndarray:
+        return symbol_ids(self.symbols, vocabulary)[self.numbers]
 
 
 @dataclass(frozen=True)
@@ -38,17 +42,19 @@ class TokenStream:
     words: int | None = None  # of the text behind it, where that is known and its words were split
     size: int | None = None  # the same, in bytes
     documents: tuple[tuple[str, int], ...] = ()  # where they are known: each one's name and end
-    is_spelt: bool = False  # it is known that the tokens give back the very text
+    is_lossless: bool = False  # it is known that the tokens give back the very text
     marks_documents: bool = False  # each ends with a blank line
     start_id: int = EOS  # what the first token follows
 
     @property
-    def spelt_size(self) -> int | None:
+    def lossless_size(self) -> int | None:
         """`size`, unless the tokens leave out some of the text, as <unk> does. That part would cost no bits."""
-        return self.size if self.is_spelt else None
+        return self.size if self.is_lossless else None
 
 
 class TextCodec:
+    """Treats text as `prepare` treated the model's training text."""
+
     start_id = EOS  # what a text follows
     unknown_id: int | None = UNK
     end_of_text: str | None = None  # a marker after which a model's writing means nothing
@@ -56,32 +62,67 @@ class TextCodec:
     drops_blank_lines = False  # from texts and prompts, for a model that would see nothing before one
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
+        self.vocabulary = vocabulary
+        self.symbols = vocabulary.symbols
         self.tokenizer: Tokenizer = recorded_tokenizer(vocabulary.files, vocabulary.origin)
+
+    def reader(self, **options: Any) -> Reader:
+        return self.tokenizer.reader(**options)
 
     def read_file(
         self, path: Path, encoding: str | None = None, column: str = DEFAULT_COLUMN, first_tokens: int | None = None
     ) -> TokenStream:
-        """Anything that `prepare` reads, treated as `prepare` treated the training text."""
-        reader = self.tokenizer.reader(encoding=encoding, column=column, finds_articles=True)
-        stream = self._stream(
-            (each for file in files_in(path) for each in reader.documents(file)), short_name(path), first_tokens
-        )
+        """Anything that `prepare` reads."""
+        reader = self.reader(encoding=encoding, column=column, finds_articles=True)
+        documents = (each for file in files_in(path) for each in reader.documents(file))
+        stream = self.read_documents(documents, short_name(path), first_tokens)
         reader.report()
         return stream
 
     def read_text(self, text: str) -> TokenStream:
-        chunks = [*replace(self.tokenizer.reader(), marks_documents=self.drops_blank_lines).text(text, "the text")]
+        chunks = list(replace(self.reader(), marks_documents=self.drops_blank_lines).text(text, "the text"))
         if self.drops_blank_lines and not re.search(BLANK_LINE + r"\Z", text):
             chunks = chunks[:-1]  # the blank line that ends a document is scored only if the text has it
-        return self._stream([Document("the text", chunks)], "the text")
+        return self.read_documents([Document("the text", chunks)], "the text")
+
+    def read_documents(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
+        """Their first `most` tokens, or all. No more of the text is read than those need."""
+        parts = [np.zeros(0, np.int64)]
+        ends = {}
+        tokens = words = size = 0
+        is_lossless = not self.tokenizer.pretokenized
+        continues = False
+        chunks = ((number, each.name, chunk) for number, each in enumerate(documents) for chunk in each.chunks)
+        for number, document, chunk in chunks:
+            tokenized = tokenize(self.tokenizer, chunk, continues)
+            parts.append(tokenized.ids(self.vocabulary))
+            is_lossless = is_lossless and self.decode(parts[-1].tolist()) in (chunk, chunk[continues:])
+            continues = chunk[-1:] not in "\n"
+            tokens += len(parts[-1])
+            words += tokenized.words
+            size += tokenized.size
+            ends[number] = document, tokens
+            if most is not None and tokens > most:
+                break
+        ids = np.concatenate(parts)
+        if (ids == EOS).all():
+            raise UserError(f"{name} is empty; give some text to score")
+        if TOKENIZER_SETTINGS not in self.vocabulary.files:
+            logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
+        ids = ids[:most]
+        if len(ids) == tokens and not self.tokenizer.pretokenized:
+            stream = TokenStream(name, ids, words=words, size=size, is_lossless=is_lossless)
+        else:
+            stream = self.part(name, ids)
+        kept = documents_within(ends.values(), len(ids))
+        return replace(stream, documents=kept, marks_documents=self.tokenizer.marks_documents)
 
     def prompt_ids(self, prompt: str) -> list[int]:
         """Without an end of line, unless the prompt has one."""
-        text = "".join(Reader(pretokenized=self.tokenizer.pretokenized).text(prompt, "the prompt"))
-        text = text if prompt.endswith(("\n", "\r")) else text.removesuffix("\n")
-        tokenized = tokenize(self.tokenizer, re.sub(BLANK_LINE, "", text) if self.drops_blank_lines else text)
-        return symbol_ids(tokenized.symbols, self.vocabulary)[tokenized.ids].tolist()
+        text = "".join(Reader(pretokenized=self.tokenizer.pretokenized, ends_line=False).text(prompt, "the prompt"))
+        if self.drops_blank_lines:
+            text = re.sub(BLANK_LINE, "", text)
+        return tokenize(self.tokenizer, text).ids(self.vocabulary).tolist()
 
     def decode(self, ids: list[int]) -> str:
         lines: list[list[str]] = [[]]
@@ -97,39 +138,23 @@ class TextCodec:
         if self.tokenizer.pretokenized or not self.tokenizer.lossless:
             return TokenStream(name, ids)
         text = self.decode(ids.tolist())
-        return TokenStream(name, ids, count_words(text), len(text.encode()), is_spelt=not (ids == UNK).any())
+        return TokenStream(name, ids, words=count_words(text), size=len(text.encode()), is_lossless=UNK not in ids)
 
-    def _stream(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
-        parts, ends, tokens, words, size, continues = [np.zeros(0, np.int64)], {}, 0, 0, 0, False
-        is_spelt = not self.tokenizer.pretokenized
-        chunks = ((number, each.name, chunk) for number, each in enumerate(documents) for chunk in each.chunks)
-        for number, document, chunk in chunks:
-            tokenized = tokenize(self.tokenizer, chunk, continues)
-            parts.append(symbol_ids(tokenized.symbols, self.vocabulary)[tokenized.ids])
-            is_spelt = is_spelt and self.decode(parts[-1].tolist()) in (chunk, chunk[continues:])
-            continues = chunk[-1:] not in "\n"
-            tokens, words, size = tokens + len(parts[-1]), words + tokenized.words, size + tokenized.size
-            if len(parts[-1]) and (most is None or tokens - len(parts[-1]) < most):
-                ends[number] = document, min(tokens, most or tokens)
-            if most is not None and tokens > most:
-                break
-        ids = np.concatenate(parts)
-        if (ids == EOS).all():
-            raise UserError(f"{name} is empty; give some text to score")
-        if TOKENIZER_SETTINGS not in self.vocabulary.files:
-            logger.info("no tokenizer is recorded with this model, so %s is only split at white space", name)
-        whole = tokens == len(ids[:most]) and not self.tokenizer.pretokenized
-        stream = TokenStream(name, ids, words, size, is_spelt=is_spelt) if whole else self.part(name, ids[:most])
-        return replace(stream, documents=tuple(ends.values()), marks_documents=self.tokenizer.marks_documents)
+
+def documents_within(ends: Iterable[tuple[str, int]], tokens: int) -> tuple[tuple[str, int], ...]:
+    """The name and end of each document that has any of the first `tokens` tokens."""
+    names: dict[int, str] = {}
+    for name, end in ends:
+        names.setdefault(min(end, tokens), name)
+    return tuple((name, end) for end, name in names.items() if end)
 
 
 def tokenize(tokenizer: Tokenizer, text: str, continues: bool = False) -> Tokenized:
-    """Each chunk numbers its own symbols, so that worker processes share nothing."""
     tokens = tokenizer.tokenize(text, continues)
-    numbers: dict[str, int] = defaultdict(count().__next__)
-    ids = np.fromiter(map(numbers.__getitem__, tokens), np.uint32, len(tokens))
+    numbering: dict[str, int] = defaultdict(count().__next__)
+    numbers = np.fromiter(map(numbering.__getitem__, tokens), np.uint32, len(tokens))
     words = len(tokens) if tokenizer.pretokenized else count_words(text)
-    return Tokenized(list(numbers), ids, words, len(text.encode()))
+    return Tokenized(symbols=list(numbering), numbers=numbers, words=words, size=len(text.encode()))
 
 
 def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:

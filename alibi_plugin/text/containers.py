@@ -4,6 +4,7 @@ No member of an archive is ever written out under its name, so no name can make 
 """
 
 import bz2
+import codecs
 import fnmatch
 import gzip
 import io
@@ -14,19 +15,19 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path, PurePosixPath
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from alibi_plugin.errors import UserError, first_line
 
 MAX_RATIO = 100  # text packs 3 to 10 times
 ALWAYS_ALLOWED_BYTES = 64 * 2**20
-MAX_NESTING = 3
 LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 
 _USUAL_RATIO = 20
@@ -37,23 +38,40 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
     rb"\x28\xb5\x2f\xfd|[P-_]\*M\x18": lambda stream: import_module("pyarrow").CompressedInputStream(stream, "zstd"),
 }
-_COMPRESSED = re.compile(r"\.(gz|xz|bz2|zstd?)$")
+_COMPRESSED_NAME = re.compile(r"\.(gz|xz|bz2|zstd?)$")
 _ARCHIVE_NAME = re.compile(r"\.(zip|tar(\.(gz|xz|bz2|zstd?))?|tgz|txz|tbz2?|tzst)$", re.IGNORECASE)
 _ARCHIVE_START = re.compile(rb"PK\x03\x04|PK\x05\x06|.{257}ustar(\x0000|  \x00)", re.DOTALL)
-_WEB_PAGE = re.compile(rb"\s*<(!doctype|html|\?xml)", re.IGNORECASE)
 _DAMAGE = (EOFError, OSError, lzma.LZMAError, tarfile.TarError, zipfile.BadZipFile, zlib.error)
 _ZIP_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _CLUTTER = re.compile(r"\.(?!\.?$).*|__MACOSX|Thumbs\.db|desktop\.ini")
 
 
+class UnpackLimit:
+    """How much some files may unpack to together. A file that is read twice counts once."""
+
+    def __init__(self, name: str, packed: int) -> None:
+        self.name = name
+        self.most = max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed)
+        self.unpacked = 0
+        self._sizes = Counter[str]()
+
+    def count(self, file_name: str, size: int) -> None:
+        more = max(0, size - self._sizes[file_name])
+        self._sizes[file_name] += more
+        self.unpacked += more
+        if self.unpacked > self.most:
+            raise UserError(f"{self.name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it first")
+
+
 @dataclass(frozen=True)
-class SourceFile:
+class InputFile:
     path: Path
-    members: tuple[str, ...] = ()  # the way into the archive at `path`
+    member: str = ""  # of the archive at `path`
+    limits: tuple[UnpackLimit, ...] = ()  # that of `path`, and that of all that is read with it
 
     @property
     def name(self) -> str:
-        return "/".join([str(self.path), *self.members])
+        return f"{self.path}/{self.member}" if self.member else str(self.path)
 
     @property
     def short_name(self) -> str:
@@ -63,17 +81,17 @@ class SourceFile:
     @property
     def base_name(self) -> str:
         """In lower case, without folders or a compression suffix."""
-        return _COMPRESSED.sub("", self.short_name.lower())
+        return _COMPRESSED_NAME.sub("", self.short_name.lower())
 
     @contextmanager
     def open(self) -> Iterator[io.BufferedReader]:
         """The content, decompressed if its first bytes call for that."""
-        with self._member().open() if self.members else self.path.open("rb") as stream:
+        with _members(replace(self, member=""))[self.member]() if self.member else self.path.open("rb") as stream:
             try:
-                if _WEB_PAGE.match(head := stream.peek(16)) and _COMPRESSED.search(self.name):
-                    raise EOFError("it is a web page")
-                magic = next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None)
-                yield stream if magic is None else io.BufferedReader(_Limited(stream, _DECOMPRESSORS[magic], self))
+                magic = next((magic for magic in _DECOMPRESSORS if re.match(magic, stream.peek(16))), None)
+                if magic is None and _COMPRESSED_NAME.search(self.name):  # such as a saved error page
+                    raise UserError(f"{self.name} is not compressed, as its name says; fetch it again, or rename it")
+                yield stream if magic is None else io.BufferedReader(_Decompressed(stream, magic, self))
             except _DAMAGE as error:
                 if isinstance(error, OSError) and error.errno:  # the system's fault, such as a full disk
                     raise
@@ -84,71 +102,49 @@ class SourceFile:
             return stream.read(size)
 
     def check_unpacked_size(self, size: int) -> None:
-        _check_size(size, self.path.stat().st_size, self.name)
-
-    def unpacked_sizes(self) -> Iterator[int]:
-        """They add up to its size. A large compressed file is only read for as long as it packs unusually well."""
-        with self.open() as stream:
-            if not isinstance(limited := getattr(stream, "raw", None), _Limited):
-                yield self._member().size if self.members else self.path.stat().st_size
-                return
-            while block := stream.read(2**20):
-                yield len(block)
-                if limited.packed.tell() > max(_SAMPLE_BYTES, limited.unpacked / _USUAL_RATIO):
-                    return
-
-    def _member(self) -> "_Member":
-        return _members(SourceFile(self.path, self.members[:-1]))[self.members[-1]]
+        for limit in self.limits:
+            limit.count(self.name, size)
 
 
-class _Member(NamedTuple):
-    size: int
-    open: Callable[[], Any]
+class _Decompressed(io.RawIOBase):
+    """Checks the limits as it is read."""
 
-
-def most_unpacked(packed: int) -> int:
-    return max(ALWAYS_ALLOWED_BYTES, MAX_RATIO * packed)
-
-
-def _check_size(unpacked: int, packed: int, name: str) -> None:
-    if unpacked > most_unpacked(packed):
-        raise UserError(f"{name} unpacks to over {MAX_RATIO} times its size; if you trust it, unpack it first")
-
-
-class _Limited(io.RawIOBase):
-    def __init__(self, packed: Any, decompressor: Callable[[Any], Any], file: SourceFile) -> None:
-        self.packed, self.unpacked, self._stream, self._file = packed, 0, decompressor(packed), file
+    def __init__(self, packed: Any, magic: bytes, file: InputFile) -> None:
+        self._packed = packed
+        self._stream = _DECOMPRESSORS[magic](packed)
+        self._file = file
+        self._size = 0
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
         count: int = self._stream.readinto(buffer)
-        self.unpacked += count
-        self._file.check_unpacked_size(self.unpacked)
+        self._size += count
+        self._file.check_unpacked_size(self._size)
         return count
 
+    def read_ahead(self) -> None:
+        """Past the start, only for as long as the file packs unusually well."""
+        while self.read(2**20) and self._packed.tell() <= max(_SAMPLE_BYTES, self._size / _USUAL_RATIO):
+            pass
 
-def files_in(path: Path, include: str | None = None, without: Path | None = None) -> list[SourceFile]:
-    """A file, or the files in a folder or archive, by name. Hidden ones and the folder `without` are left out.
 
-    What unpacks beyond the limit is refused here, before any of it is tokenized.
-    """
+def files_in(path: Path, include: str | None = None, without: Path | None = None) -> list[InputFile]:
+    """A file, or the files in a folder or archive, by name. Hidden ones and the folder `without` are left out."""
     if not path.exists():
         raise UserError(f"{path} does not exist; check the path")
     if not (path.is_dir() or path.is_file()):
         raise UserError(f"{path} is a pipe or device, and input is read more than once; save it to a file")
 
-    def wanted(name: str) -> bool:
-        return include is None or name == str(path) or fnmatch.fnmatch(PurePosixPath(name).name, include)
+    def is_wanted(file: InputFile) -> bool:
+        return include is None or file.name == str(path) or fnmatch.fnmatch(file.short_name, include)
 
-    _members.cache_clear()  # an archive may have changed since it was last read
-    paths = list(paths_in(path, {without.resolve()} if without else set()))
-    files, unpacked, packed = [], 0, sum(each.stat().st_size for each in paths if each.is_file())
-    for file in (file for each in paths for file in _unpacked(SourceFile(each), wanted)):
-        files.append(file)
-        for size in file.unpacked_sizes():
-            _check_size(unpacked := unpacked + size, packed, str(path))
+    paths = paths_in(path, {without.resolve()} if without else set())
+    sizes = {each: each.stat().st_size if each.is_file() else 0 for each in paths}
+    together = UnpackLimit(str(path), sum(sizes.values()))
+    on_disk = (InputFile(each, limits=(UnpackLimit(str(each), size), together)) for each, size in sizes.items())
+    files = [file for each in on_disk for file in _unpacked(each, is_wanted)]
     if not files:
         raise UserError(f"{path} holds no files" + (f" that match {include}" if include else "") + "; check the path")
     return files
@@ -164,41 +160,44 @@ def paths_in(path: Path, visited: set[Path]) -> Iterator[Path]:
             yield from paths_in(child, visited)
 
 
-def check_is_no_pointer(start: str, name: str) -> None:
-    if start.startswith(LFS_POINTER.decode()):
-        raise UserError(f"{name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
-
-
-def _unpacked(file: SourceFile, wanted: Callable[[str], bool]) -> Iterator[SourceFile]:
-    if not (wanted(file.name) or _ARCHIVE_NAME.search(file.name)):
+def _unpacked(file: InputFile, is_wanted: Callable[[InputFile], bool]) -> Iterator[InputFile]:
+    """The file, or its members if it is an archive."""
+    if not (is_wanted(file) or _ARCHIVE_NAME.search(file.name)):
         return
     if not file.path.is_file():
         raise UserError(f"{file.path} is a broken link or no regular file; remove it, or leave it out with --include")
-    check_is_no_pointer((head := file.head()).decode("latin-1"), file.name)
-    if not _ARCHIVE_START.match(head):
-        if _ARCHIVE_NAME.search(file.name):
-            raise UserError(f"{file.name} is not the archive that its name says; fetch it again, or rename it")
+    with file.open() as stream:
+        head = stream.read(512)
+        is_archive = _ARCHIVE_START.match(head)
+        if not is_archive and isinstance(raw := getattr(stream, "raw", None), _Decompressed):
+            raw.read_ahead()  # so that it is refused before any of it is tokenized
+    if head.removeprefix(codecs.BOM_UTF8).startswith(LFS_POINTER):
+        raise UserError(f"{file.name} is a Git LFS pointer, not the file itself; run `git lfs pull` in its repository")
+    if not is_archive and _ARCHIVE_NAME.search(file.name):
+        raise UserError(f"{file.name} is not the archive that its name says; fetch it again, or rename it")
+    if not is_archive:
         yield file
-    elif len(file.members) == MAX_NESTING:
-        raise UserError(f"{file.name} is an archive inside {MAX_NESTING} others; unpack them first")
+    elif file.member:
+        raise UserError(f"{file.name} is an archive inside an archive; unpack {file.path} first")
     else:
         for name in sorted(name for name in _members(file) if not any(map(_CLUTTER.fullmatch, name.split("/")))):
-            yield from _unpacked(SourceFile(file.path, (*file.members, name)), wanted)
+            yield from _unpacked(replace(file, member=name), is_wanted)
 
 
-@lru_cache(maxsize=MAX_NESTING + 1)  # only these few stay open, however many archives there are
-def _members(file: SourceFile) -> dict[str, _Member]:
-    """The files of an archive."""
+@lru_cache(maxsize=4)  # only these few stay open, however many archives there are
+def _members(file: InputFile) -> dict[str, Callable[[], Any]]:
+    """For each file of an archive, the function that opens it."""
     with file.open() as stream:
-        if stream.seekable() and not file.members:
+        if stream.seekable():
             whole: IO[bytes] = file.path.open("rb")
-        else:  # members are read in order of name, which a packed stream allows only through a nameless copy
-            shutil.copyfileobj(stream, whole := tempfile.TemporaryFile())  # noqa: SIM115
+        else:  # members are read in order of name, which a compressed stream allows only through a nameless copy
+            whole = tempfile.TemporaryFile()  # noqa: SIM115
+            shutil.copyfileobj(stream, whole)
             whole.seek(0)
         return _zip_members(file, whole) if file.head(4) in (b"PK\3\4", b"PK\5\6") else _tar_members(file, whole)
 
 
-def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
+def _zip_members(file: InputFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
     archive = zipfile.ZipFile(stream)
     members = [each for each in archive.infolist() if not each.is_dir()]
     if any(each.filename in ("[Content_Types].xml", "mimetype") for each in members):
@@ -206,10 +205,10 @@ def _zip_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
     if any(each.flag_bits & 1 or each.compress_type not in _ZIP_METHODS for each in members):
         raise UserError(f"{file.name} is encrypted or packed in a rare way; unpack it first")
     file.check_unpacked_size(sum(each.file_size for each in members))
-    return {each.filename: _Member(each.file_size, partial(archive.open, each)) for each in members}
+    return {each.filename: partial(archive.open, each) for each in members}
 
 
-def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
+def _tar_members(file: InputFile, stream: IO[bytes]) -> dict[str, Callable[[], Any]]:
     archive = tarfile.TarFile(fileobj=stream)
     members = [each for each in archive if each.isfile() or each.issym() or each.islnk()]
     stream.seek(archive.offset)
@@ -219,9 +218,7 @@ def _tar_members(file: SourceFile, stream: IO[bytes]) -> dict[str, _Member]:
 
     def opened(member: tarfile.TarInfo) -> Any:
         if not member.isfile():
-            raise UserError(
-                f"{file.name} holds the link {member.name}; unpack it first, or choose files with --include"
-            )
+            raise UserError(f"{file.name} holds the link {member.name}; unpack it, or choose files with --include")
         return archive.extractfile(member)
 
-    return {each.name.removeprefix("./"): _Member(each.size, partial(opened, each)) for each in members}
+    return {each.name.removeprefix("./"): partial(opened, each) for each in members}

@@ -3,31 +3,29 @@
 import json
 import math
 from collections.abc import Iterable
-from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import NamedTuple
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.names import short_name
-from alibi_plugin.options import DEFAULT_COLUMN, SPECIALS
-from alibi_plugin.text.codec import TextCodec, TokenStream, count_words
-from alibi_plugin.text.containers import files_in
+from alibi_plugin.options import SPECIALS
+from alibi_plugin.text.codec import TextCodec, TokenStream, count_words, documents_within
 from alibi_plugin.text.documents import Document, Reader
 from alibi_plugin.text.tokenizers import HuggingFace
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_MODEL, TOKENIZER_SETTINGS, WHOLE_TEXT, Vocabulary
 
 _FORMAT_VERSION = 2  # version 1 gave four of the model's ids to fairseq's special symbols
 _SPARE_TOKENS = 1024  # read beyond --first-tokens, since the last few depend on the text that follows
-_PIECE, _OVERLAP = 2**16, 2**12  # characters
+_PIECE = 2**16  # characters
+_OVERLAP = 2**12
 
 
-class TheirTokenizer(NamedTuple):
+class PretrainedTokenizer(NamedTuple):
     saved: bytes  # a tokenizer.json
     start: int  # the id that a text follows
     unknown: int | None
-    end: str | None  # how its EOS is spelt
+    end: str | None  # the text of its EOS
     splits_specials: bool  # "<s>" in a text stays text
 
 
@@ -35,7 +33,7 @@ def codec_for(vocabulary: Vocabulary) -> TextCodec:
     return (WholeTextCodec if vocabulary.pretrained else TextCodec)(vocabulary)
 
 
-def whole_text_vocabulary(tokenizer: TheirTokenizer, size: int, origin: str) -> Vocabulary:
+def whole_text_vocabulary(tokenizer: PretrainedTokenizer, size: int, origin: str) -> Vocabulary:
     """For a model with `size` ids."""
     pieces = {index: piece for piece, index in HuggingFace(tokenizer.saved).library.get_vocab().items()}
     unused = (f"madeupword{number:04}" for number in range(size))
@@ -46,59 +44,88 @@ def whole_text_vocabulary(tokenizer: TheirTokenizer, size: int, origin: str) -> 
 
 
 def _symbol(piece: str, index: int) -> str:
-    is_ours = piece in SPECIALS or piece.startswith(("madeupword", "<#"))
-    return piece if piece.isprintable() and not is_ours else f"<#{index}>"
+    is_reserved = piece in SPECIALS or piece.startswith(("madeupword", "<#"))
+    return piece if piece.isprintable() and not is_reserved else f"<#{index}>"
 
 
 class WholeTextCodec(TextCodec):
     isolates = False  # each document is then tokenized as a text of its own
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self.vocabulary, self.symbols = vocabulary, vocabulary.symbols
-        self.tokenizer: HuggingFace = HuggingFace(vocabulary.files[TOKENIZER_MODEL])
         settings = json.loads(vocabulary.files[TOKENIZER_SETTINGS])
+        self.vocabulary = vocabulary
+        self.symbols = vocabulary.symbols
+        self.tokenizer: HuggingFace = HuggingFace(vocabulary.files[TOKENIZER_MODEL])
         self.tokenizer.library.encode_special_tokens = settings["splits_specials"]
-        self.start_id, self.unknown_id, self.end_of_text = settings["start"], settings["unknown"], settings["end"]
+        self.start_id = settings["start"]
+        self.unknown_id = settings["unknown"]
+        self.end_of_text = settings["end"]
         end = self.tokenizer.library.token_to_id(self.end_of_text) if self.end_of_text else None
         self.end_token = end if end is not None and end < len(self.symbols) else None
 
-    def read_file(
-        self, path: Path, encoding: str | None = None, column: str = DEFAULT_COLUMN, first_tokens: int | None = None
-    ) -> TokenStream:
-        reader = Reader(encoding, column, finds_articles=True, verbatim=True)
-        documents = (each for file in files_in(path) for each in reader.documents(file))
-        return self.read_documents(documents, short_name(path), first_tokens, reader)
+    def reader(self, **options: Any) -> Reader:
+        return Reader(composes_accents=False, ends_line=False, **options)
 
     def read_text(self, text: str) -> TokenStream:
-        reader = Reader(verbatim=True)
-        return self.read_documents([Document("the text", reader.text(text, "the text"))], "the text", None, reader)
+        return self.read_documents([Document("the text", self.reader().text(text, "the text"))], "the text")
 
-    def read_documents(
-        self, documents: Iterable[Document], name: str, most: int | None, reader: Reader | None = None
-    ) -> TokenStream:
-        """As one text. A text does not keep a line end that the `reader` gave it."""
-        names, texts = self._texts(documents, most and most + _SPARE_TOKENS, reader)
-        if not (text := "".join(texts)).strip():
+    def read_documents(self, documents: Iterable[Document], name: str, most: int | None = None) -> TokenStream:
+        text, names, offsets = self._joined(documents, (most or math.inf) + _SPARE_TOKENS)
+        if not text.strip():
             raise UserError(f"{name} is empty; give some text to score")
-        offsets = [0, *accumulate(map(len, texts))]
-        spans = pairwise(offsets) if self.isolates else [(0, len(text))]
-        all_ids, starts = map(np.concatenate, zip(*(self._encoded(text, *span) for span in spans), strict=True))
-        ids = self._checked(all_ids[:most])
-        text = text[: starts[len(ids)]] if len(ids) < len(starts) else text
-        stops = np.searchsorted(starts, offsets[1:]).clip(max=len(ids)).tolist()
-        ends = [(each, stop) for each, stop, before in zip(names, stops, [0, *stops], strict=False) if stop > before]
-        is_spelt = self._spells(ids, starts, text, [stop for _, stop in ends] if self.isolates else [])
+        spans = pairwise([*offsets, len(text)]) if self.isolates else [(0, len(text))]
+        ids, starts = np.concatenate([self._encoded(text, *span) for span in spans]).T.copy()
+        ids = self._checked(ids[:most])
+        stops = np.searchsorted(starts, [*offsets[1:], len(text)]).tolist()
+        ends = documents_within(zip(names, stops, strict=True), len(ids))
+        if len(ids) < len(starts):
+            text = text[: starts[len(ids)]]
         return TokenStream(
-            name, ids, count_words(text), len(text.encode()), tuple(ends), is_spelt, start_id=self.start_id
+            name,
+            ids,
+            words=count_words(text),
+            size=len(text.encode()),
+            documents=ends,
+            is_lossless=self._decodes_to(ids, starts, text, [stop for _, stop in ends] if self.isolates else []),
+            start_id=self.start_id,
         )
 
-    def _encoded(self, text: str, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The model's own ids for that part of the text, and where each starts.
+    def prompt_ids(self, prompt: str) -> list[int]:
+        text = "".join(self.reader().text(prompt, "the prompt"))
+        return self._checked(self._piece(text, 0, len(text))[:, 0]).tolist()
+
+    def decode(self, ids: list[int]) -> str:
+        return self.tokenizer.library.decode(ids, skip_special_tokens=False)
+
+    def _joined(self, documents: Iterable[Document], enough: float) -> tuple[str, list[str], list[int]]:
+        """The text of documents until it has `enough` tokens, and each document's name and start in it."""
+        chunks, names, offsets = list[str](), [], []
+        size = 0
+        size_to_count_at = 4 * enough  # tokens are counted each time that the text has doubled
+        for document in documents:
+            if chunks and not chunks[-1].endswith("\n") and not self.isolates:
+                chunks.append("\n")
+                size += 1
+            names.append(document.name)
+            offsets.append(size)
+            for chunk in filter(None, document.chunks):
+                chunks.append(chunk)
+                size += len(chunk)
+                if size > size_to_count_at:
+                    if len(self._encoded("".join(chunks), 0, size)) > enough:
+                        return "".join(chunks), names, offsets
+                    size_to_count_at = 2 * size
+        return "".join(chunks), names, offsets
+
+    def _encoded(self, text: str, first: int, stop: int) -> np.ndarray:
+        """As `_piece`, for any length.
 
         The library needs 160 bytes for each byte, so it gets overlapping pieces. They are joined where both agree.
         """
-        done, begin, end = list[np.ndarray](), first, min(stop, first + _PIECE)
-        tokens, joined_at = self._piece(text, begin, end), first
+        done = []
+        begin = joined_at = first
+        end = min(stop, first + _PIECE)
+        tokens = self._piece(text, begin, end)
         while end < stop:
             late = tokens[tokens[:, 1] >= end - _OVERLAP, 1]
             restart = int(late[0]) if len(late) else end
@@ -107,19 +134,20 @@ class WholeTextCodec(TextCodec):
             shared = shared[(shared > restart + _OVERLAP // 4) & (shared < end - _OVERLAP // 4)]
             if len(shared):
                 done.append(tokens[(tokens[:, 1] >= joined_at) & (tokens[:, 1] < shared[0])])
-                tokens, joined_at, begin, end = following, shared[0], restart, min(stop, restart + _PIECE)
+                tokens = following
+                joined_at = shared[0]
+                begin, end = restart, min(stop, restart + _PIECE)
             else:  # as in a very long word
                 end = min(stop, end + (end - begin))
                 tokens = self._piece(text, begin, end)
-        tokens = np.concatenate([*done, tokens[tokens[:, 1] >= joined_at]])
-        return tokens[:, 0], tokens[:, 1]
+        return np.concatenate([*done, tokens[tokens[:, 1] >= joined_at]])
 
     def _piece(self, text: str, first: int, stop: int) -> np.ndarray:
-        """(N, 2): each token's id and start."""
+        """(N, 2): the id of each token of that part of the text, and where it starts."""
         encoded = self.tokenizer.library.encode(text[first:stop], add_special_tokens=False)
         return np.array([encoded.ids, [first + start for start, _ in encoded.offsets]], np.int64).T
 
-    def _spells(self, ids: np.ndarray, starts: np.ndarray, text: str, text_ends: list[int]) -> bool:
+    def _decodes_to(self, ids: np.ndarray, starts: np.ndarray, text: str, text_ends: list[int]) -> bool:
         """Some tokenizers put a space before any text, or take one away."""
         between_characters = np.searchsorted(starts, starts[: len(ids) : _PIECE])
         cuts = sorted({*between_characters.tolist(), *text_ends, len(ids)})
@@ -128,33 +156,6 @@ class WholeTextCodec(TextCodec):
         places = [0, *starts[cuts[1:-1]].tolist(), len(text)]
         parts = zip(pairwise(cuts), pairwise(places), strict=True)
         return all(self.decode(ids[a:b].tolist()).strip(" ") == text[c:d].strip(" ") for (a, b), (c, d) in parts)
-
-    def prompt_ids(self, prompt: str) -> list[int]:
-        text = "".join((reader := Reader(verbatim=True)).text(prompt, "the prompt"))
-        encoded = self.tokenizer.library.encode(text.removesuffix("\n" * reader.added_line_end), None, False, False)
-        return self._checked(np.array(encoded.ids, np.int64)).tolist()
-
-    def decode(self, ids: list[int]) -> str:
-        return self.tokenizer.library.decode(ids, skip_special_tokens=False)
-
-    def _texts(
-        self, documents: Iterable[Document], enough: int | None, reader: Reader | None
-    ) -> tuple[list[str], list[str]]:
-        """Names and texts, until they make `enough` tokens. Those are counted each time that the text has doubled."""
-        names, texts, size, next_count = [], list[str](), 0, 4 * enough if enough else math.inf
-        added = ""
-        for document in documents:
-            names.append(document.name)
-            chunks = []
-            for chunk in document.chunks:
-                chunks.append(chunk)
-                if (size := size + len(chunk)) > next_count:
-                    so_far, next_count = [*texts, "".join(chunks)], 2 * size
-                    if len(self._encoded("".join(so_far), 0, sum(map(len, so_far)))[0]) > (enough or 0):
-                        return names, so_far
-            added = "\n" if reader and reader.added_line_end else ""
-            texts.append("".join(chunks).removesuffix(added if self.isolates else ""))
-        return names, [*texts[:-1], *(text.removesuffix("" if self.isolates else added) for text in texts[-1:])]
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:
         if (last := int(ids.max(initial=0))) >= len(self.symbols):

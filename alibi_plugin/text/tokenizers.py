@@ -16,7 +16,6 @@ from alibi_plugin.text.vocabulary import TOKENIZER_MODEL, TOKENIZER_SETTINGS
 FORMAT_VERSION = 1
 UNKNOWN = SPECIALS[UNK]
 LINE_END = "\0"  # no text holds it, so a literal "</s>" can't pass for the end of a line
-NORMALIZATIONS = ("none", "nfkc")
 
 _MIN_SIZE_FOR_BYTES = 400  # smaller vocabularies can't spare 256 symbols
 _EASILY_LOST = " Two  spaces,\t10⁶！ "
@@ -60,14 +59,15 @@ class Tokenizer:
         if continues:  # a line's first space is not encoded as a later one is
             return self.tokenize("a" + text)[len(self.tokenize("a")) :]
         symbols: list[str] = []
-        for line, tokens in zip(lines := text.split("\n"), self._tokenize_lines(lines), strict=True):
+        lines = text.split("\n")
+        for line, tokens in zip(lines, self._tokenize_lines(lines), strict=True):
             if tokens or not (line and self.marks_documents):  # a line that vanishes would pass for a document's end
                 symbols += tokens
                 symbols.append(LINE_END)
         return symbols[:-1]
 
     def _tokenize_lines(self, lines: list[str]) -> Iterable[list[str]]:
-        return map(str.split, lines)
+        raise NotImplementedError
 
     def detokenize(self, symbols: list[str]) -> str:
         """One line."""
@@ -84,13 +84,16 @@ class Tokenizer:
 
     def files(self) -> dict[str, bytes]:
         settings = {"format_version": FORMAT_VERSION, "name": self.name, "language": self.language}
-        settings |= {"unwrap": self.unwrap} | ({"marks_documents": True} if self.marks_documents else {})
+        settings["unwrap"] = self.unwrap
+        if self.marks_documents:
+            settings["marks_documents"] = True
         model = {TOKENIZER_MODEL: self.model} if self.model else {}
         return {TOKENIZER_SETTINGS: json.dumps(settings).encode() + b"\n", **model}
 
 
 class Moses(Tokenizer):
-    name, pretokenized = "moses", False
+    name = "moses"
+    pretokenized = False
 
     @cached_property
     def _rules(self) -> Any:
@@ -108,7 +111,8 @@ class Moses(Tokenizer):
 class _Subwords(Tokenizer):
     """A library's model, which knows its pieces by number."""
 
-    pretokenized, subwords = False, True
+    pretokenized = False
+    subwords = True
     pieces: Any  # each number's symbol
 
     @cached_property
@@ -171,7 +175,8 @@ class HuggingFace(_Subwords):
 
     @cached_property
     def pieces(self) -> dict[int, str]:
-        model, ids = json.loads(self.library.to_str())["model"], self.library.get_vocab()
+        model = json.loads(self.library.to_str())["model"]
+        ids = self.library.get_vocab()
         unknown = model.get("unk_id", ids.get(model.get("unk_token")))
         return {i: UNKNOWN if i == unknown else _symbol(piece, i, SPECIALS) for piece, i in ids.items()}
 
@@ -250,14 +255,15 @@ def recorded_tokenizer(files: dict[str, bytes], origin: str) -> Tokenizer:
 
 
 def train_sentencepiece(lines: Iterable[str], size: int, normalization: str = "none") -> bytes:
-    """A BPE model of at most `size` symbols. Rare characters are spelt in bytes, so none is unknown."""
+    """A BPE model of at most `size` symbols. Rare characters are written as bytes, so none is unknown."""
     from sentencepiece import SentencePieceTrainer
 
-    model, spells_bytes = io.BytesIO(), size >= _MIN_SIZE_FOR_BYTES
+    model = io.BytesIO()
+    has_bytes = size >= _MIN_SIZE_FOR_BYTES
     sample = list(lines)  # here, since the library would turn a Ctrl-C while it reads into an error of its own
     as_given: dict[str, Any] = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     as_given |= {"allow_whitespace_only_pieces": True}
-    if not spells_bytes and any("\t" in line for line in sample):  # the trainer itself never makes a tab a symbol
+    if not has_bytes and any("\t" in line for line in sample):  # the trainer itself never makes a tab a symbol
         as_given["user_defined_symbols"] = ["\t"]
     try:
         SentencePieceTrainer.train(
@@ -266,14 +272,14 @@ def train_sentencepiece(lines: Iterable[str], size: int, normalization: str = "n
             model_type="bpe",
             vocab_size=size - 1,  # fairseq adds <pad>
             hard_vocab_limit=False,
-            byte_fallback=spells_bytes,
-            character_coverage=0.9995 if spells_bytes else 1.0,
+            byte_fallback=has_bytes,
+            character_coverage=0.9995 if has_bytes else 1.0,
             add_dummy_prefix=False,  # each line would start with that space, and other tools would print it
             max_sentence_length=2**14,
             minloglevel=2,
             **(as_given if normalization == "none" else {}),
         )
     except (RuntimeError, ValueError) as error:
-        cause = "too small for this text's alphabet" if "required_chars" in str(error) else first_line(error)
-        raise UserError(f"can't train SentencePiece with --vocab-size {size} ({cause}); raise it") from None
+        remedy = f"raise --vocab-size, if {size} is too small for this text's alphabet"
+        raise UserError(f"can't train SentencePiece ({first_line(error)[:200]}); {remedy}") from None
     return model.getvalue()

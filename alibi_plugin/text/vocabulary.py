@@ -33,8 +33,7 @@ class Vocabulary:
     def from_folder(cls, folder: Path) -> "Vocabulary":
         if not (folder / DICTIONARY).is_file():
             raise UserError(_why_no_dictionary(folder))
-        files = {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
-        return cls(files, str(folder / DICTIONARY))
+        return cls(_files_in(folder), str(folder / DICTIONARY))
 
     @cached_property
     def pretrained(self) -> dict[str, Any] | None:
@@ -54,7 +53,7 @@ class Vocabulary:
             symbols = _symbols(self.files[DICTIONARY])
             return symbols[len(SPECIALS) :] if self.pretrained else symbols
         except ValueError as cause:
-            raise UserError(f"{self.origin} is not a valid dictionary ({cause}); mend that line") from None
+            raise UserError(f"{self.origin} is not a valid dictionary ({cause}); correct that line") from None
 
     @cached_property
     def ids(self) -> dict[str, int]:
@@ -76,17 +75,15 @@ class Vocabulary:
         if self.files == other.files:
             return
         ours, theirs = self.symbols, other.symbols
-        if ours == theirs:
-            if None not in (made := (self._tokenizer(), other._tokenizer())) and made[0] != made[1]:
-                raise UserError(
-                    f"{other.origin} goes with another tokenizer than {self.origin} does, so the same text would get "
-                    "other ids; prepare the text again with --srcdict set to the dict.txt in the model's folder"
-                )
-            return
-        difference = f"{len(theirs):,} words against {len(ours):,}"
-        if len(ours) == len(theirs):
+        if len(ours) != len(theirs):
+            difference = f"{len(theirs):,} words against {len(ours):,}"
+        elif ours != theirs:
             index = next(i for i, word in enumerate(ours) if word != theirs[i])
             difference = f"id {index} is {theirs[index]!r} against {ours[index]!r}"
+        elif len({self._tokenizer(), other._tokenizer()} - {None}) > 1:
+            difference = "it goes with another tokenizer, so the same text would get other ids"
+        else:
+            return
         raise UserError(
             f"the dictionary {other.origin} differs from that of {self.origin} ({difference}); "
             "prepare the text again with --srcdict set to the dict.txt of the model's training data"
@@ -94,7 +91,7 @@ class Vocabulary:
 
     def save(self, folder: Path) -> None:
         """Never over other content."""
-        present = {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
+        present = _files_in(folder)
         if clashes := [name for name, content in present.items() if content != self.files.get(name, content)]:
             logger.warning("%s belongs to other data, and is left as it is", folder / clashes[0])
             return
@@ -104,15 +101,18 @@ class Vocabulary:
     def _tokenizer(self) -> object:
         """What decides how text becomes symbols, if that is recorded."""
         settings = self.files.get(TOKENIZER_SETTINGS)
-        return settings and (re.findall(rb'"(?:name|language)":\s*"(.*?)"', settings), self.files.get(TOKENIZER_MODEL))
+        return settings and (*re.findall(rb'"(?:name|language)":\s*"(.*?)"', settings), self.files.get(TOKENIZER_MODEL))
+
+
+def _files_in(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in FILE_NAMES if (folder / name).is_file()}
 
 
 @lru_cache(maxsize=2)  # many checkpoints and shards have the same dictionary, and share one list
 def _symbols(dictionary: bytes) -> list[str]:
     symbols, seen = list(SPECIALS), set(SPECIALS)
-    for number, line in enumerate(
-        io.StringIO(dictionary.decode("utf-8-sig", "surrogateescape"), newline=None), start=1
-    ):
+    lines = io.StringIO(dictionary.decode("utf-8-sig", "surrogateescape"), newline=None)
+    for number, line in enumerate(lines, start=1):
         entry = _ENTRY.fullmatch(line.rstrip())
         if entry is None or (entry[1] in seen and not entry[2]):
             cause = f"Duplicate word {entry[1]!r}" if entry else "no word and count in UTF-8"

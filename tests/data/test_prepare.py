@@ -3,13 +3,16 @@ import json
 import random
 import shutil
 import subprocess
+import sys
 import tarfile
 import time
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from fairseq.data import Dictionary
+from fairseq.data.indexed_dataset import MMapIndexedDataset, best_fitting_int_dtype
 from helpers import (
     BIN,
     BINARIES,
@@ -29,10 +32,11 @@ from helpers import (
 )
 
 import alibi_plugin
-from alibi_plugin.data import binarizing, destination, spool
+from alibi_plugin.data import binarizing, index, scratch
 from alibi_plugin.data.corpus import read_manifest, read_split
+from alibi_plugin.files import built_aside
 from alibi_plugin.text import encoding as decoding
-from alibi_plugin.text.unwrapping import is_hard_wrapped
+from alibi_plugin.text.documents import is_hard_wrapped
 from alibi_plugin.text.vocabulary import Vocabulary
 
 SENTENCE = "The café, she said, wasn't open on Sunday."
@@ -53,10 +57,11 @@ def books(tmp_path):
 
 @pytest.mark.parametrize(("workers", "vocabulary"), [(1, ""), (2, "50")])
 def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypatch, workers, vocabulary):
-    monkeypatch.setattr(spool, "CHUNK_BYTES", 1000)
+    monkeypatch.setattr(binarizing, "CHUNK_BYTES", 1000)
     monkeypatch.setattr(decoding, "CHUNK_CHARS", 700)
-    monkeypatch.setattr(binarizing, "_BLOCK_ITEMS", 97)
-    monkeypatch.setattr(spool, "_LOOK_AHEAD", 64)
+    monkeypatch.setattr(binarizing, "_TOKENS_AT_ONCE", 97)
+    monkeypatch.setattr(index, "_LINES_AT_ONCE", 7)
+    monkeypatch.setattr(scratch, "_LOOK_AHEAD", 64)
     odd = "\n \t\n<unk> a </s> <s> b\u00a0c\u2028d\x0ce\u200bf madeupword0000 #fairseq:overwrite\r\n"
     for seed, split in enumerate(("train", "valid", "test")):
         long_line = chain_text(40, 9 + seed).replace("\n", " ")
@@ -87,6 +92,68 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
         vocabulary and f"--vocab-size {vocabulary}",
     )
     assert_same_files(tmp_path / "stock", tmp_path / "ours")
+
+
+@pytest.mark.parametrize(("words", "dtype"), [(65_492, np.uint16), (65_493, np.uint32)])
+def test_ids_get_wider_where_fairseqs_do(tmp_path, words, dtype):
+    (train := tmp_path / "train").write_text(" ".join(f"w{number}" for number in range(words)) + "\n")
+    (valid := tmp_path / "valid").write_text("w2 w1\n")
+    alibi_lm("prepare", train, "--valid", valid, "--tokenizer none --destdir", tmp_path / "out")
+    theirs = MMapIndexedDataset(str(tmp_path / "out/train"))
+    assert theirs._index.dtype == dtype == best_fitting_int_dtype(read_manifest(tmp_path / "out")["types"])
+    assert theirs[0].tolist() == read_split(tmp_path / "out", "train").ids.tolist()
+
+
+def test_a_corpus_is_made_and_read_without_fairseq(texts, corpus, tmp_path):
+    script = f"""
+import sys
+sys.modules.update(fairseq=None, hydra=None, omegaconf=None, torch=None)
+from alibi_plugin.cli import main
+from alibi_plugin.data.corpus import read_split
+assert not main({words_of("prepare", texts, "--tokenizer none --destdir", tmp_path / "out")!r})
+print(read_split({str(tmp_path / "out")!r}, "valid").ids.tolist())
+"""
+    printed = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert_same_files(tmp_path / "out", corpus)
+    assert printed.splitlines()[-1] == str(torch.cat(list(MMapIndexedDataset(str(corpus / "valid")))).tolist())
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: b"", "does not match its index"),
+        (lambda content: content[:20], "does not match its index"),
+        (lambda content: content[:-1], "does not match its index"),
+        (lambda content: b"X" + content[1:], "does not match its index"),
+        (lambda content: content[:17] + b"\x63" + content[18:], "does not match its index"),
+        (lambda content: content[:18] + b"\xff" * 8 + content[26:], "does not match its index"),
+        (lambda content: content[:18] + bytes(8), "has no tokens"),
+        (lambda content: content[:-8] + bytes(8), "has wrong offsets"),
+    ],
+)
+def test_a_damaged_index_is_refused(corpus, tmp_path, monkeypatch, damage, message):
+    monkeypatch.setattr(index, "_LINES_AT_ONCE", 7)
+    path = shutil.copytree(corpus, tmp_path / "copy") / "valid.idx"
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(alibi_plugin.UserError, match=message):
+        read_split(path.parent, "valid")
+
+
+@pytest.mark.parametrize("form", ["raw", "lazy"])
+def test_fairseqs_older_formats_give_the_same_ids(texts, corpus, tmp_path, form):
+    split = "--validpref", texts / "valid.txt", "--srcdict", corpus / "dict.txt"
+    stock_preprocess(*split, "--destdir", tmp_path / "old", "--dataset-impl", form)
+    for path in (tmp_path / "old").glob("*.None-None"):
+        path.rename(path.with_suffix(""))
+    assert read_split(tmp_path / "old", "valid").ids.tolist() == read_split(corpus, "valid").ids.tolist()
+
+
+def test_a_folder_with_files_is_never_replaced_unchecked(tmp_path):
+    with pytest.raises(alibi_plugin.UserError, match="could not write"), built_aside(tmp_path / "out") as folder:
+        folder.mkdir()
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out/mine").write_text("mine")
+    assert sorted(tmp_path.rglob("*")) == [tmp_path / "out", tmp_path / "out/mine"]
 
 
 def test_the_manifest_records_sources_counts_and_unknown_words(tmp_path):
@@ -354,8 +421,9 @@ def test_a_corpus_is_replaced_only_on_request_and_other_files_never(books, texts
 
 
 def test_a_second_run_into_the_same_folder_is_refused(texts, tmp_path, capsys):
-    with destination.building(tmp_path / "out", overwrite=False) as (folder, _):
-        assert "another run is preparing" in refusal(capsys, "prepare", texts, "--destdir", tmp_path / "out")
+    with built_aside(tmp_path / "out") as folder:
+        folder.mkdir()
+        assert "another run is writing" in refusal(capsys, "prepare", texts, "--destdir", tmp_path / "out")
         assert folder.is_dir()
 
 
@@ -366,8 +434,8 @@ def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
     alibi_lm("prepare", texts, *out)
     old = contents(tmp_path / "out")
     with subprocess.Popen([BIN / "alibi-lm", *words_of("prepare", large, *out)], stdout=subprocess.PIPE) as process:
-        draft = tmp_path / ".out.building/scratch/train.ids"
-        while process.poll() is None and not (draft.exists() and draft.stat().st_size):
+        numbers = tmp_path / ".out.building/new/out/scratch/train.numbers"
+        while process.poll() is None and not (numbers.exists() and numbers.stat().st_size):
             time.sleep(0.005)
         process.kill()
         process.communicate(timeout=60)  # returns only once the workers, which hold the pipe, have ended too

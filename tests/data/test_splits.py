@@ -242,7 +242,8 @@ def test_text_that_the_dictionarys_corpus_trained_on_is_never_held_out(texts, tm
     again = ["--srcdict", max(first.rglob("dict.txt")), "--destdir", tmp_path / "second"]
     (new := tmp_path / "new.txt").write_text(chain_text(400, seed=9))
     for words in ([texts / "train.txt"], [new, "--valid", texts / "train.txt"]):
-        assert "of the valid split is in the train split beside" in refusal(capsys, "prepare", *words, *again)
+        line = refusal(capsys, "prepare", *words, *again)
+        assert re.search(r"the train split beside .* has copies of \d+% of the valid split", line)
     alibi_lm("prepare", new, *again)
 
 

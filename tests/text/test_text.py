@@ -24,9 +24,8 @@ from pyarrow import parquet
 
 from alibi_plugin import UserError
 from alibi_plugin.text import encoding as decoding
-from alibi_plugin.text.containers import SourceFile, files_in
-from alibi_plugin.text.documents import Reader
-from alibi_plugin.text.unwrapping import is_hard_wrapped, unwrapped
+from alibi_plugin.text.containers import InputFile, files_in
+from alibi_plugin.text.documents import Reader, is_hard_wrapped, unwrapped
 
 TEXT = "Le café était fermé .\n\nZoë said “ wait ” – twice\n"
 LINES = TEXT.splitlines(keepends=True)
@@ -76,7 +75,7 @@ SAME_TEXT = {
     "rows.txt": json.dumps({"text": TEXT}).encode(),
     "a.zst": pyarrow.compress(TEXT.encode(), "zstd", asbytes=True),
     "a.tar": tarred({"./b/2.txt": LINES[2].encode(), "./b/._1.txt": b"\0\5", "./b/1.txt": "".join(LINES[:2]).encode()}),
-    "nested.tgz": gzip.compress(tarred({"a.xz": lzma.compress(tarred({"b.zip": zipped({"c.txt": TEXT})}))})),
+    "a.tgz": gzip.compress(tarred({"a.xz": lzma.compress(TEXT.encode())})),
     "array.json": json.dumps([{"text": "".join(LINES[:2])}, {"text": LINES[2]}], indent=2).encode("utf-16"),
     "strings.json": json.dumps([TEXT]).encode(),
     "strings.txt": json.dumps(LINES).encode(),
@@ -86,7 +85,7 @@ SAME_TEXT = {
     "object.json": json.dumps({"text": TEXT}, indent=2).encode(),
     "joined.jsonl": b"".join((json.dumps({"text": x}) + "\r\n").encode("utf-8-sig") for x in LINES),
     "a.csv": f'id,text\n1,"{TEXT}"\n'.encode(),
-    "excel.csv": f'sep=;\nMy title;\n;\nId; Text \n1;"{TEXT}"\n;\n'.replace("\n", "\r\n").encode("utf-8-sig"),
+    "excel.csv": f'id; text \n;\n1;"{TEXT}"\n;\n'.replace("\n", "\r\n").encode("utf-8-sig"),
     "a.tsv.gz": gzip.compress(f'text\tnote, or two\n"{TEXT}"\tx\n'.encode("utf-16")),
     "a.parquet.gz": gzip.compress(as_parquet(text=[TEXT])),
     "a.parquet": as_parquet(title=["x"], text=[TEXT.rstrip()]),
@@ -109,7 +108,7 @@ def test_line_ends_encodings_and_chunks_never_change_the_text(tmp_path_factory, 
     def chunks(content):
         (path := tmp_path_factory.getbasetemp() / "saved.txt").write_bytes(content)
         with mock.patch.object(decoding, "CHUNK_CHARS", chunk):
-            return [chunk for each in Reader().documents(SourceFile(path)) for chunk in each.chunks]
+            return [chunk for each in Reader().documents(InputFile(path)) for chunk in each.chunks]
 
     text = "".join(line + "\n" for line in lines)
     saved = chunks(text.replace("\n", line_end).encode(encoding))
@@ -137,7 +136,7 @@ def test_an_encoding_does_not_garble_utf8_files_and_says_when_it_gives_way(tmp_p
     assert "both.txt is valid UTF-8, and is read as that despite --encoding gbk" in caplog.text
     assert read(tmp_path, "new.txt", TEXT.encode(), encoding="cp1252") == TEXT
     assert read(tmp_path, "new.txt", b"ascii\n", encoding="utf-16-le") == "ascii\n"
-    with pytest.raises(UserError, match=r"line 4, is not valid utf-8; the text before it is, so mend that line"):
+    with pytest.raises(UserError, match=r"line 4, is not valid utf-8; correct that line"):
         read(tmp_path, "new.txt", TEXT.encode() + b"\xe9\n")
 
 
@@ -157,13 +156,17 @@ REFUSED = {
     "cut.tar": (tarred({"a": b"one", "b": b"two"})[:1100], "is damaged"),
     "cut.zst": (SAME_TEXT["a.zst"][:-9], "is damaged"),
     "page.zip": (b"Not found\n", "not the archive that its name says"),
-    "page.txt.gz": (b"<!DOCTYPE html><p>Sign in", "is a web page"),
+    "page.txt.gz": (b"<!DOCTYPE html><p>Sign in", "is not compressed"),
     "pointer.parquet": (POINTER, "Git LFS pointer"),
     "pointer.txt": (POINTER, "Git LFS pointer"),
     "marked pointer.txt": (codecs.BOM_UTF8 + POINTER, "Git LFS pointer"),
     "link.tar": (tarred({"a": b"one", "valid.txt": None}), "holds the link valid.txt"),
-    "cells.jsonl": (b'["1", "one"]\n["2", "two"]\n', "row 1 has no text"),
-    "chat.jsonl": (b'{"messages": [{"role": "user", "content": "Hello"}]}', "'messages' but a list"),
+    "nested.zip": (zipped({"a.tar": tarred({"a": b"one"})}), "is an archive inside an archive"),
+    "titled.csv": (b"My export\nid,text\n1,one\n", "first line must be the header"),
+    "capital.csv": (b"Id;Text\n1;one\n", r"pass --text-column, from \['Id', 'Text'\]"),
+    "empty.csv": (b"", "has no column 'text'"),
+    "cells.jsonl": (b'["1", "one"]\n["2", "two"]\n', "line 2, is not JSON; give one array"),
+    "chat.jsonl": (b'{"text": [{"role": "user", "content": "Hello"}]}', "'text' but a list"),
     "chat.parquet": (as_parquet(text=[[{"role": "user", "content": "Hello"}]]), "'text' but a list"),
     "unquoted.tsv": (b'id\ttext\n1\t"Hello,\n2\tand\n3\tgoodbye."\n', "opens in one row and closes in another"),
     "prose.parquet": (TEXT.encode(), "not readable Parquet"),
@@ -175,7 +178,7 @@ REFUSED = {
     "other.jsonl": (b'{"text": "a"}\n{"body": "b"}\n', r"row 2, has no column 'text'.*\['body'\]"),
     "rows.txt": (b'{"content": "a"}\n', "has no column 'text'"),
     "array.txt": (b'[\n {\n  "content": "a"}]\n', "has no column 'text'"),
-    "half.jsonl": (rb'{"text": "\ud83d"}', "lone surrogate"),
+    "half.jsonl": (rb'{"text": "\ud83d"}', "row 1, line 1, is not valid utf-8"),
     "other.parquet": (as_parquet(body=["a"]), r"no column 'text'; pass --text-column, from \['body'\]"),
     "null.parquet": (as_parquet(text=["a", None]), "row 2 has no text"),
     "cut.parquet": (as_parquet(text=["a"])[:-5], "not readable Parquet"),
@@ -220,6 +223,16 @@ def test_what_unpacks_beyond_the_limit_is_refused_before_any_text_is_given(tmp_p
         )
 
 
+def test_small_parquet_files_share_the_limit_of_their_folder(tmp_path):
+    many_small(tmp_path / "text", ".parquet", as_parquet(text=["a b c d " * 2**11] * 2**10))  # 16 MB each
+    size = 0
+    with pytest.raises(UserError, match="text unpacks to over 100 times"):
+        for file in files_in(tmp_path / "text"):
+            for each in Reader().documents(file):
+                size += sum(map(len, each.chunks))
+    assert size < 65 * 2**20
+
+
 def test_eval_refuses_it_too(trained, tmp_path, capsys):
     TOO_LARGE["one stream"](tmp_path / "text")
     assert "unpacks to over" in refusal(capsys, "eval --first-tokens 9 --text", tmp_path / "text", "--path", trained())
@@ -227,12 +240,7 @@ def test_eval_refuses_it_too(trained, tmp_path, capsys):
 
 def test_only_the_start_of_a_large_ordinary_file_is_read_ahead(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(random.Random(0).randbytes(2**20).hex().encode(), 1) * 20)
-    assert sum(SourceFile(tmp_path / "a.gz").unpacked_sizes()) < 8 * 2**20
-
-
-def test_lines_above_a_header_are_left_out_with_a_warning(tmp_path, caplog):
-    assert read(tmp_path, "a.csv", b"My export\nid,text\n1,one\n") == "one\n"
-    assert "line 2 is taken for the header" in caplog.text
+    assert 2**20 < files_in(tmp_path / "a.gz")[0].limits[0].unpacked < 8 * 2**20
 
 
 def test_more_archives_than_may_be_open_at_once_and_a_broken_link_that_is_left_out(tmp_path):

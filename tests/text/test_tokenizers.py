@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tokenizer_files import INDENTED, merging_json
 
 import alibi_plugin
-from alibi_plugin.data import prepare, spool
+from alibi_plugin.data import binarizing, prepare, scratch
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.text import codec, encoding
 from alibi_plugin.text.codec import TextCodec
@@ -60,8 +60,8 @@ def test_any_text_decodes_to_itself_however_it_is_cut(lossless, parts, chunk):
 
 def test_the_corpus_holds_the_text_as_given_even_where_long_lines_are_cut(lossless, tmp_path, monkeypatch):
     assert text_of(lossless, "valid") == AWKWARD * 20
-    monkeypatch.setattr(spool, "CHUNK_BYTES", 50)
-    monkeypatch.setattr(spool, "_LOOK_AHEAD", 8)
+    monkeypatch.setattr(binarizing, "CHUNK_BYTES", 50)
+    monkeypatch.setattr(scratch, "_LOOK_AHEAD", 8)
     (tmp_path / "valid.txt").write_text(text := AWKWARD.replace("\n", " ") * 20 + "\n")
     alibi_lm("prepare", tmp_path, "--srcdict", lossless / "dict.txt", "--workers 1 --destdir", tmp_path / "out")
     assert text_of(tmp_path / "out", "valid") == text
