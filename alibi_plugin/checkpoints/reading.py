@@ -16,7 +16,7 @@ from alibi_plugin.errors import UserError
 from alibi_plugin.positions import POSITIONS
 from alibi_plugin.positions.base import parse_options, with_options
 from alibi_plugin.text.containers import LFS_POINTER
-from alibi_plugin.text.hf_tokenizer import TheirTokenizer, whole_text_vocabulary
+from alibi_plugin.text.hf_tokenizer import PretrainedTokenizer, whole_text_vocabulary
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, TOKENIZER_MODEL, Vocabulary
 
 FORMAT_VERSION = 1
@@ -176,7 +176,7 @@ def _restore_own_ids(state: State) -> None:
     for name in state["model"].keys() & {"decoder.embed_tokens.weight", "decoder.output_projection.weight"}:
         state["model"][name] = state["model"][name][order.argsort()]
     _, _, start, unknown = old["specials"]
-    tokenizer = TheirTokenizer(files[TOKENIZER_MODEL], start, unknown, old["end"], old["splits_specials"])
+    tokenizer = PretrainedTokenizer(files[TOKENIZER_MODEL], start, unknown, old["end"], old["splits_specials"])
     files.update(whole_text_vocabulary(tokenizer, old["size"], "").files)
 
 

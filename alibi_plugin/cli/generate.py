@@ -10,7 +10,7 @@ from pathlib import Path
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import Decoding, positive
-from alibi_plugin.text.containers import SourceFile
+from alibi_plugin.text.containers import InputFile
 from alibi_plugin.text.encoding import check_encoding, check_is_text, choose_codec, cleaned, opened_text
 
 
@@ -51,7 +51,7 @@ def _read_prompt(path: Path, encoding: str | None) -> str:
         with (copy := Path(folder, "prompt")).open("wb") as file:
             shutil.copyfileobj(sys.stdin.buffer, file) if str(path) == "-" else file.write(path.read_bytes())
         try:
-            with opened_text(SourceFile(copy), codec := choose_codec(SourceFile(copy), encoding)) as opened:
+            with opened_text(InputFile(copy), codec := choose_codec(InputFile(copy), encoding)) as opened:
                 check_is_text(text := opened.read(), str(copy))
             return "".join(cleaned([text], str(copy), codec)).removesuffix("" if text.endswith("\n") else "\n")
         except UserError as error:

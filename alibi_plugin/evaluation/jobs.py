@@ -96,7 +96,7 @@ def job_for(checkpoint: Checkpoint, source: Source, protocol: Protocol, needs_ot
     tokens = replace(source, isolates_documents=protocol.isolate_documents).tokens(checkpoint.vocabulary)
     if protocol.isolate_documents and not tokens.documents:
         raise UserError(f"{tokens.name} does not mark its documents; prepare it with --mark-documents, or use --text")
-    if source.text and (unknown := np.mean(tokens.ids == checkpoint.codec.unknown_id)) > 0.5 and not tokens.is_spelt:
+    if source.text and (unknown := np.mean(tokens.ids == checkpoint.codec.unknown_id)) > 0.5 and not tokens.is_lossless:
         raise UserError(
             f"{unknown:.0%} of {tokens.name} is unknown to {checkpoint.name}, and <unk> is easy to predict; "
             "tokenize the text as the training text was, or score a model of `prepare`'s default tokenizer"

@@ -79,7 +79,7 @@ class Passages:
     def size_of_targets(self, codec: TextCodec) -> int | None:
         """In bytes, if the tokens tell. Each block is decoded after the tokens before it, which may begin its word."""
         parts = ((row[-self.block - _LEAD :], row[-self.block - _LEAD : -self.block]) for row in self.rows)
-        sizes = [[codec.part("", ids).spelt_size for ids in pair] for pair in parts]
+        sizes = [[codec.part("", ids).lossless_size for ids in pair] for pair in parts]
         return None if any(None in pair for pair in sizes) else int(np.subtract(*np.array(sizes).T).sum())
 
     @cached_property

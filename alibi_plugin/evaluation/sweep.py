@@ -147,7 +147,7 @@ class Sweep:
             losses = self._losses(row, batch_tokens)
             seconds = time.perf_counter() - started
         check_finite(row, losses)
-        total, size = float(losses.sum(dtype=np.float64)), self.stream.spelt_size
+        total, size = float(losses.sum(dtype=np.float64)), self.stream.lossless_size
         sample = Sample.of_every_token(tokens, [end for _, end in self.stream.documents])
         contexts = [context_sizes(len(ids), row.length, row.stride or 1) for ids in self._texts()]
         return replace(
@@ -160,7 +160,7 @@ class Sweep:
             word_perplexity=perplexity(total, size and self.stream.words),
             bits_per_byte=bits_per_byte(total, size),
             unknown_rate=0.0
-            if self.stream.is_spelt
+            if self.stream.is_lossless
             else float(np.mean(self.stream.ids == self.checkpoint.codec.unknown_id)),
             loss_by_position=loss_by_position(losses, np.concatenate(contexts), sample),
             note="; ".join(filter(None, [row.note, *self._caveats(row)])),
@@ -173,7 +173,7 @@ class Sweep:
         if row.length > tokens:
             text = "the longest document" if self.protocol.isolate_documents else "the text"
             yield f"{text} has only {tokens:,} tokens, so no window is {row.length:,} long"
-        if self.stream.spelt_size != self.stream.size:
+        if self.stream.lossless_size != self.stream.size:
             yield (
                 "bits per byte and perplexity per word are withheld, since the tokens leave out some of the text; "
                 "they need a tokenizer that drops nothing, and no unknown token"

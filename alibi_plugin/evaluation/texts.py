@@ -80,7 +80,7 @@ def _split_for(
     if not vocabulary.pretrained:
         return read_split(data, split, first_tokens)
     tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
-    if not tokens.is_spelt:
+    if not tokens.is_lossless:
         logger.warning(
             "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
         )

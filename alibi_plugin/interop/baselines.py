@@ -20,7 +20,7 @@ from alibi_plugin.files import printable
 from alibi_plugin.names import short_name
 from alibi_plugin.network import NetworkConfig, Prediction, Transformer
 from alibi_plugin.network.loss import log_softmax
-from alibi_plugin.text.hf_tokenizer import TheirTokenizer, whole_text_vocabulary
+from alibi_plugin.text.hf_tokenizer import PretrainedTokenizer, whole_text_vocabulary
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
 _LOGITS_AT_ONCE = 2**22
@@ -65,7 +65,7 @@ class Repository:
         model.unused_weights = sorted(loading["unexpected_keys"])
         return model.eval()
 
-    def tokenizer(self) -> TheirTokenizer:
+    def tokenizer(self) -> PretrainedTokenizer:
         tokenizer = self.load("AutoTokenizer")
         if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer("a 1 .", add_special_tokens=False).input_ids:
             raise UserError(f"{self.path} has no fast tokenizer; save its tokenizer.json with it")
@@ -75,7 +75,9 @@ class Repository:
         model = json.loads(saved := tokenizer.backend_tokenizer.to_str())["model"]
         unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
         unknown = None if unknown == start else unknown
-        return TheirTokenizer(saved.encode(), start, unknown, tokenizer.eos_token, bool(tokenizer.split_special_tokens))
+        return PretrainedTokenizer(
+            saved.encode(), start, unknown, tokenizer.eos_token, bool(tokenizer.split_special_tokens)
+        )
 
     def added_bos(self) -> int | None:
         """If the tokenizer itself puts it before every text."""

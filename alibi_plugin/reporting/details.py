@@ -62,7 +62,7 @@ def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[s
     for number, (name, stop) in enumerate(job.tokens.documents, start=1):
         total = math.fsum(losses[start:stop].tolist())
         is_withheld = row.bits_per_byte is None
-        size = None if is_withheld else codec.part(name, job.tokens.ids[start:stop]).spelt_size
+        size = None if is_withheld else codec.part(name, job.tokens.ids[start:stop]).lossless_size
         yield {
             "checkpoint": row.checkpoint,
             "length": row.length,

@@ -85,7 +85,7 @@ def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_
     alibi_lm("prepare", texts, "--vocab-size 400 --unwrap no --destdir", tmp_path / "data")
     vocabulary, wanted = Pretrained.of(Repository(tmp_path / "model")).vocabulary, ids_of(tokenizer, TEXT * 40)[1:]
     decode, decoded = TextCodec.decode, {}
-    monkeypatch.setattr(corpus, "_SPELT_AT_ONCE", 7)
+    monkeypatch.setattr(corpus, "_DECODED_AT_ONCE", 7)
     for first in (None, 1, 3000):
         seen = decoded[first] = []
         monkeypatch.setattr(TextCodec, "decode", lambda self, ids, seen=seen: seen.extend(ids) or decode(self, ids))
@@ -183,13 +183,13 @@ def test_a_long_text_gets_the_ids_of_one_call_though_it_is_tokenized_in_pieces(k
     text = chain_text(60) + " " * 700 + "é中" * 300 + "w" * 900 + chain_text(60, seed=1)
     library = getattr(tokenizers, kind)()
     library.train_from_iterator([text], 330, special_tokens=["<e>"], show_progress=False)
-    their = whole.TheirTokenizer(library.to_str().encode(), 0, None, None, False)
+    their = whole.PretrainedTokenizer(library.to_str().encode(), 0, None, None, False)
     codec = whole.WholeTextCodec(whole.whole_text_vocabulary(their, library.get_vocab_size(), "a"))
     monkeypatch.setattr(whole, "_PIECE", 256)
     monkeypatch.setattr(whole, "_OVERLAP", 64)
     stream = codec.read_text(text)
     assert stream.ids.tolist() == library.encode(text).ids
-    assert stream.spelt_size == len(text.encode())
+    assert stream.lossless_size == len(text.encode())
 
 
 def test_documents_get_no_bits_per_byte_where_the_models_read_different_texts(text, tmp_path):
