@@ -35,25 +35,25 @@ def _json_values(text: IO[str], name: str) -> Iterator[Any]:
 
 
 def csv_rows(text: IO[str], name: str, column: str) -> Iterator[str]:
-    """The first line is the header, and the delimiter is the one under which that names the column."""
+    """The first line is the header, and the delimiter is the one under which that names the column, in any case."""
     csv.field_size_limit(2**31 - 1)
     first = text.readline()
     delimiters = "\t,;|" if ".tsv" in name.lower() else ",;\t|"
     headers = {each: [cell.strip() for cell in next(csv.reader([first], delimiter=each))] for each in delimiters}
-    delimiter = next((each for each in delimiters if column in headers[each]), None)
+    delimiter = next((each for each in delimiters if column.lower() in map(str.lower, headers[each])), None)
     if delimiter is None:
         likeliest = max(headers.values(), key=len)
         raise _no_column(f"{name}, whose first line must be the header,", column, likeliest)
-    width = len(headers[delimiter])
-    index = headers[delimiter].index(column)
+    header = headers[delimiter]
+    index = header.index(column) if column in header else [cell.lower() for cell in header].index(column.lower())
     reader = csv.reader(text, delimiter=delimiter, strict=True)
     try:
         for row in reader:
-            if not any(row) or (len(row) < width and "".join(row).isspace()):  # spreadsheets leave empty rows
+            if not any(row) or (len(row) < len(header) and "".join(row).isspace()):  # spreadsheets leave empty rows
                 continue
-            if len(row) <= index or any(row[width:]):
-                raise csv.Error(f"{len(row)} cells under {width} columns")
-            if delimiter == "\t" and _has_swallowed_rows(row[index], width):
+            if len(row) <= index or any(row[len(header) :]):
+                raise csv.Error(f"{len(row)} cells under {len(header)} columns")
+            if delimiter == "\t" and _has_swallowed_rows(row[index], len(header)):
                 raise csv.Error("a quotation mark opens in one row and closes in another")
             yield row[index]
     except csv.Error as error:
