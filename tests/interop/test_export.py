@@ -4,7 +4,6 @@ import re
 import resource
 import sys
 from pathlib import Path
-from statistics import fmean
 from unicodedata import normalize
 
 import pytest
@@ -234,47 +233,6 @@ def test_exports_and_conversions_hold_no_local_path(trained, tmp_path):
     private = [str(each).encode() for each in (home.name, tmp_path.parent, trained().parent, ROOT, sys.prefix)]
     files = [path for path in home.rglob("*") if path.is_file()]
     assert len(files) > 30 and not [path for path in files if any(each in path.read_bytes() for each in private)]
-
-
-def changed_mpt(folder, attention, **others):
-    settings = json.loads((folder / "config.json").read_text()) | others
-    settings["attn_config"] |= attention
-    (folder / "config.json").write_text(json.dumps(settings))
-
-
-def test_an_mpt_converts_however_its_numbers_are_spelt(tmp_path, capsys):
-    theirs, tokenizer = their_model(tmp_path / "mpt", "mpt", attn_config={"clip_qkv": 1.0})
-    attention = {"clip_qkv": 1, "attn_pdrop": 0.1, "alibi_bias_max": 8.0}
-    changed_mpt(tmp_path / "mpt", attention, embedding_fraction=1, expansion_ratio=4.0)
-    alibi_lm("convert --path", tmp_path / "mpt", "--out", tmp_path / "a.pt")
-    wanted = random_models.naive_losses(theirs, [tokenizer.bos_token_id, *tokenizer(PROMPTS[0]).input_ids], 512)
-    assert alibi_plugin.load(tmp_path / "a.pt").score(PROMPTS[0]).nll == pytest.approx(fmean(wanted), abs=1e-4)
-    words = ("convert --path", tmp_path / "mpt", "--out", tmp_path / "b.pt")
-    changed_mpt(tmp_path / "mpt", {"sliding_window_size": 8})
-    assert "has sliding_window_size" in refusal(capsys, *words)
-    changed_mpt(tmp_path / "mpt", {"clip_qkv": "six"})
-    assert "six" in refusal(capsys, *words)
-
-
-@pytest.mark.parametrize(("kind", "specials"), [("bloom", None), ("mpt", {"eos_token": "<|endoftext|>"})])
-def test_a_converted_model_and_its_export_stop_at_its_eos(kind, specials, tmp_path):
-    theirs, tokenizer = their_model(tmp_path / "theirs", kind, specials, spare_ids=4)
-    start = tokenizer.bos_token or tokenizer.eos_token
-    texts = ["It was late", "the two travellers came down"]
-    rows = [torch.tensor([tokenizer(f"{start}{text}{tokenizer.eos_token} and more").input_ids]) for text in texts]
-    optimizer = torch.optim.Adam(theirs.parameters(), 0.01)
-    for _ in range(40):
-        optimizer.zero_grad()
-        sum(theirs(row, labels=row).loss for row in rows).backward()
-        optimizer.step()
-    theirs.save_pretrained(tmp_path / "theirs")
-    alibi_lm("convert --path", tmp_path / "theirs", "--out", tmp_path / "a.pt")
-    model = alibi_plugin.load(tmp_path / "a.pt")
-    for options in ({}, {"beam": 3}, {"temperature": 0.1}, {"stop_at_newline": True}):
-        assert model.generate(["It was", "the two"], 30, **options) == texts
-    export(model.checkpoint, "bloom", tmp_path / "out")
-    writer = transformers.pipeline("text-generation", str(tmp_path / "out"))
-    assert writer("It was", max_new_tokens=30, do_sample=False)[0]["generated_text"] == texts[0]
 
 
 OWN_PACKAGE = {

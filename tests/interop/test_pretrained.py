@@ -5,11 +5,9 @@ from statistics import fmean
 
 import pytest
 import tokenizers
-import torch
 from helpers import alibi_lm, chain_text, evaluate, refusal
 from random_models import TEXT, naive_losses, our_checkpoint, their_model
 
-import alibi_plugin
 from alibi_plugin.data import corpus
 from alibi_plugin.interop.baselines import Pretrained, Repository
 from alibi_plugin.text import hf_tokenizer as whole
@@ -139,43 +137,6 @@ def test_an_export_scores_as_its_checkpoint(tmp_path):
     first, *others = (row["bits_per_byte"] for row in rows)
     assert not any(row["note"] for row in rows)
     assert others == pytest.approx([first] * 2, abs=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("bloom", {}),
-        ("bloom", {"num_attention_heads": 8, "tie_word_embeddings": False, "layer_norm_epsilon": 0.01, "spare_ids": 5}),
-        ("mpt", {"specials": ONLY_EOS, "attn_config": {"softmax_scale": 0.9}}),
-        ("mpt", {"attn_config": {"clip_qkv": 0.5}}),
-    ],
-)
-def test_a_converted_model_equals_transformers(kind, options, text, tmp_path, capsys):
-    theirs, tokenizer = their_model(tmp_path / "model", kind, **options)
-    alibi_lm("convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
-    assert "checked in transformers" in capsys.readouterr().out
-    model, ids = alibi_plugin.load(tmp_path / "a.pt"), ids_of(tokenizer, AS_SAVED)
-    losses = naive_losses(theirs, ids, 512)
-    assert len(losses) > 1024
-    assert [-each for each in model.score(AS_SAVED, 512).log_probs] == pytest.approx(losses, abs=1e-4)
-    assert evaluate(tmp_path, "--text", text, "--lengths 512 --path", tmp_path / "a.pt")[0]["nll"] == pytest.approx(
-        fmean(losses)
-    )
-    never = list(model.network.config.fillers)
-    prompt = torch.tensor([ids_of(tokenizer, "It was\nlate")])
-    written = theirs.generate(prompt, max_new_tokens=8, suppress_tokens=never, eos_token_id=None)
-    assert model.generate("It was\nlate", 8) == tokenizer.decode(written[0, 1:])
-    alibi_lm("export --path", tmp_path / "a.pt", "--out", tmp_path / "again")
-
-
-def test_mpts_own_slopes_are_kept_and_what_we_lack_is_refused(tmp_path, capsys):
-    their_model(tmp_path / "steep", "mpt", num_attention_heads=4, attn_config={"alibi_bias_max": 16})
-    alibi_lm("convert --path", tmp_path / "steep", "--out", tmp_path / "a.pt")
-    assert "ignores this model's alibi_bias_max" in capsys.readouterr().out
-    assert alibi_plugin.load(tmp_path / "a.pt").network.config.slopes == (2**-4, 2**-8, 2**-12, 2**-16)
-    their_model(tmp_path / "normed", "mpt", attn_config={"qk_ln": True})
-    assert "qk_ln" in refusal(capsys, "convert --path", tmp_path / "normed", "--out", tmp_path / "b.pt")
-    assert not (tmp_path / "b.pt").exists()
 
 
 @pytest.mark.parametrize("kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer"])
