@@ -11,7 +11,6 @@ SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")  # every fairseq dictionary starts 
 BOS, PAD, EOS, UNK = range(4)
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-EXPORT_FORMATS = ("transformers", "bloom", "gguf")
 EXTRAPOLATING = ("alibi", "bam", "fox", "kerple", "nape")  # by default, others are scored at their training length
 DEFAULT_DTYPE = "float32"
 DEFAULT_BACKEND = "auto"

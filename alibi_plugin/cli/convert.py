@@ -22,24 +22,7 @@ def run(args: Namespace) -> None:
     arguments.check_files([("--out", args.out)])
     arguments.import_user_dir(args)
 
-    from alibi_plugin.checkpoints.averaging import mean_of, moving_average
-    from alibi_plugin.checkpoints.checkpoint import Checkpoint
-    from alibi_plugin.data.corpus import first_shard
-    from alibi_plugin.evaluation.texts import Source
-    from alibi_plugin.interop.baselines import is_pretrained
-    from alibi_plugin.interop.convert import import_model
+    from alibi_plugin.interop.convert import convert
 
-    paths, data = args.path, args.data
-    if len(paths) > 1 and data is None and (first_shard(paths[-1]) / "dict.txt").is_file():
-        *paths, data = paths  # DATA may follow --path
-    if pretrained := next(filter(is_pretrained, paths), None):
-        if len(paths) > 1 or args.ema:
-            raise UserError(f"{pretrained} is a Hugging Face model; convert it by itself, without --ema")
-        if data or args.position not in (None, "alibi"):
-            raise UserError(f"{pretrained} has its own tokenizer and positions; drop DATA and --position")
-        print(f"wrote {args.out}\n{import_model(pretrained, args.out)}")
-        return
-    checkpoints = [Checkpoint.open(path, args.position, Source(data).vocabulary()) for path in paths]
-    checkpoint = mean_of([moving_average(each) for each in checkpoints] if args.ema else checkpoints)
-    checkpoint.save_for_plugin(args.out)
-    print(f"wrote {args.out} with --position {checkpoint.config.position}; use it with --user-dir alibi_plugin")
+    note = convert(args.path, args.out, data=args.data, position=args.position, ema=args.ema)
+    print(f"wrote {args.out}\n{note}")

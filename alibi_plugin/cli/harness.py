@@ -9,7 +9,8 @@ from alibi_plugin.options import positive
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    add, parser.allow_abbrev = parser.add_argument, False
+    parser.allow_abbrev = False
+    add = parser.add_argument
     add("--path", type=Path, required=True, metavar="CKPT")
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     window = "tokens in a window (default: the training length, and at least 2048 if the method extrapolates)"
@@ -29,6 +30,6 @@ def run(args: Namespace) -> None:
     import_extra("lm_eval", "harness")
     model = arguments.language_model(args)
 
-    from alibi_plugin.interop.harness import run_harness
+    from alibi_plugin.interop.harness import HarnessModel, run_harness
 
-    run_harness(model, args.max_length, args.passed_on)
+    run_harness(HarnessModel(model, args.max_length), args.passed_on)

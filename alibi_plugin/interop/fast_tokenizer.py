@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer and dictionary as one tokenizer.json, which gives the model's own ids."""
 
 import json
+import re
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -22,34 +23,34 @@ _END, _PADDING = "<|eos|>", "<|pad|>"
 
 def fast_tokenizer(codec: TextCodec, start: int) -> Tokenizer:
     """It puts `start` before each text."""
-    if isinstance(codec.tokenizer, Moses):
-        raise UserError("no other tool cuts text by Moses's rules; export a model of `prepare`'s default tokenizer")
     if isinstance(codec, WholeTextCodec):
         tokenizer = Tokenizer.from_str(codec.tokenizer.library.to_str())
-    elif isinstance(codec.tokenizer, HuggingFace):
-        tokenizer = _renumbered(codec, codec.tokenizer)
-    elif isinstance(codec.tokenizer, SentencePiece):
-        tokenizer = _from_sentencepiece(codec)
     else:
-        tokenizer = _words(codec)
-    if not isinstance(codec, WholeTextCodec):
-        _read_by_line(tokenizer, codec)
-    first = [("first", start)]
-    tokenizer.post_processor = processors.TemplateProcessing("first $A", "first $A $B", first)
-    saved = json.loads(tokenizer.to_str())
-    saved["post_processor"]["special_tokens"]["first"]["tokens"] = [tokenizer.id_to_token(start)]
-    return Tokenizer.from_str(json.dumps(saved))
+        tokenizer = _by_line(codec)
+    first = {"id": "first", "ids": [start], "tokens": [tokenizer.id_to_token(start)]}
+    tokenizer.post_processor = processors.TemplateProcessing("first $A", "first $A $B", [first])
+    return tokenizer
 
 
 def tokenizer_settings(codec: TextCodec, tokenizer: Tokenizer) -> dict[str, Any]:
     """For tokenizer_config.json. A line end is no BOS or EOS there, since decoding would drop it."""
-    settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left"}
-    settings |= {"clean_up_tokenization_spaces": False, "model_input_names": ["input_ids", "attention_mask"]}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "padding_side": "left",
+        "clean_up_tokenization_spaces": False,
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
     if not isinstance(codec, WholeTextCodec):
         return settings | {"pad_token": _PADDING, "eos_token": _END}
-    settings |= {"eos_token": codec.end_of_text, "split_special_tokens": codec.tokenizer.library.encode_special_tokens}
     start = tokenizer.id_to_token(codec.start_id)
-    return settings | {"pad_token": codec.end_of_text or start} | ({} if start == "\n" else {"bos_token": start})
+    markers = [each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special]
+    return settings | {
+        "bos_token": None if start == "\n" else start,
+        "eos_token": codec.end_of_text,
+        # Collators drop the labels that equal this, so a model that pads with its EOS would never learn to stop.
+        "pad_token": next((each for each in markers if re.fullmatch(r"(?i)\W+pad(ding)?\W+", each)), codec.end_of_text),
+        "split_special_tokens": codec.tokenizer.library.encode_special_tokens,
+    }
 
 
 def sentencepiece_model(codec: TextCodec, extra: str) -> Any:
@@ -62,8 +63,8 @@ def sentencepiece_model(codec: TextCodec, extra: str) -> Any:
 
 def piece_names(codec: TextCodec) -> list[str]:
     """By id. The dictionary knows some pieces only by number, and a line end as </s>."""
-    names, pieces = list(codec.symbols), getattr(codec.tokenizer, "pieces", {})
-    for index, symbol in pieces.items():
+    names = list(codec.symbols)
+    for index, symbol in getattr(codec.tokenizer, "pieces", {}).items():
         if symbol == f"<#{index}>" and symbol in codec.vocabulary.ids:
             library = codec.tokenizer.library  # type: ignore[attr-defined]
             piece = library.id_to_token(index) if isinstance(library, Tokenizer) else library.id_to_piece(index)
@@ -72,22 +73,30 @@ def piece_names(codec: TextCodec) -> list[str]:
     return names
 
 
-def _read_by_line(tokenizer: Tokenizer, codec: TextCodec) -> None:
+def _by_line(codec: TextCodec) -> Tokenizer:
     """Each line is tokenized by itself, as in training. A line end is not special, so that decoding keeps it."""
+    match codec.tokenizer:
+        case Moses():
+            raise UserError("no other tool cuts text by Moses's rules; export a model of `prepare`'s default tokenizer")
+        case HuggingFace():
+            tokenizer = _from_hugging_face(codec, codec.tokenizer)
+        case SentencePiece():
+            tokenizer = _from_sentencepiece(codec)
+        case _:
+            tokenizer = _from_words(codec)
     steps: list[Any] = [normalizers.Replace(Regex(r"\r(?=\n)|\r\z"), "")]
     if codec.drops_blank_lines:
         steps.append(normalizers.Replace(Regex(BLANK_LINE), ""))
     if not codec.tokenizer.pretokenized:
         steps.append(normalizers.NFC())
-    tokenizer.normalizer = normalizers.Sequence([*steps, *filter(_is_given, [tokenizer.normalizer])])
+    if tokenizer.normalizer is not None:
+        steps.append(tokenizer.normalizer)
+    tokenizer.normalizer = normalizers.Sequence(steps)
     if codec.drops_blank_lines and tokenizer.normalizer.normalize_str("\n") != "\n":
         raise UserError("a --document-mask model needs line ends that its tokenizer drops; export one of the default")
     # To find blank lines, the normalizer must see the text before it is cut into lines.
     tokenizer.add_tokens([AddedToken("\n", normalized=codec.drops_blank_lines)])
-
-
-def _is_given(part: object) -> bool:
-    return part is not None
+    return tokenizer
 
 
 def _numbered(names: list[str]) -> dict[str, int]:
@@ -102,12 +111,11 @@ def _check_nothing_is_missing(codec: TextCodec) -> None:
         )
 
 
-def _words(codec: TextCodec) -> Tokenizer:
+def _from_words(codec: TextCodec) -> Tokenizer:
     tokenizer = Tokenizer(models.WordLevel(_numbered(piece_names(codec)), SPECIALS[UNK]))
-    markers = ((SPECIALS[BOS], _END), (SPECIALS[EOS], "\n"))
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Replace(Regex(rf"(?<!\S){a}(?!\S)"), b) for a, b in markers]
-    )
+    markers = {SPECIALS[BOS]: _END, SPECIALS[EOS]: "\n"}
+    steps = [normalizers.Replace(Regex(rf"(?<!\S){word}(?!\S)"), name) for word, name in markers.items()]
+    tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n|[^\s\x1c-\x1f]+"), "removed", invert=True)
     with_spaces = decoders.Replace(Regex(r"\A"), " ")
     tokenizer.decoder = decoders.Sequence([with_spaces, decoders.Fuse(), decoders.Replace(Regex(" ?\n ?"), "\n")])
@@ -116,8 +124,8 @@ def _words(codec: TextCodec) -> Tokenizer:
 
 def _from_sentencepiece(codec: TextCodec) -> Tokenizer:
     model = sentencepiece_model(codec, "transformers")
-    rules, kind = model.normalizer_spec, model.trainer_spec.model_type
-    if kind not in (UNIGRAM, BPE) or model.trainer_spec.treat_whitespace_as_suffix:
+    rules = model.normalizer_spec
+    if model.trainer_spec.model_type not in (UNIGRAM, BPE) or model.trainer_spec.treat_whitespace_as_suffix:
         raise UserError("only SentencePiece's usual BPE and unigram models can be exported; train with one of those")
     tokenizer = Tokenizer(_subword_model(model, piece_names(codec)))
     steps: list[Any] = [normalizers.Precompiled(rules.precompiled_charsmap)] if rules.precompiled_charsmap else []
@@ -130,8 +138,9 @@ def _from_sentencepiece(codec: TextCodec) -> Tokenizer:
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex("|".join(apart)), "isolated")
     unknown = decoders.Replace(Regex(rf"\A{SPECIALS[UNK]}\z"), model.trainer_spec.unk_surface)
     undoing = [unknown, decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    # A text's first space stays, since `pipeline` decodes a continuation by itself.
-    tokenizer.decoder = decoders.Sequence(undoing + [decoders.Replace("\n ", "\n")] * rules.add_dummy_prefix)
+    if rules.add_dummy_prefix:  # a text's first space stays, since `pipeline` decodes a continuation by itself
+        undoing.append(decoders.Replace("\n ", "\n"))
+    tokenizer.decoder = decoders.Sequence(undoing)
     return tokenizer
 
 
@@ -143,30 +152,29 @@ def _standing_apart(model: Any) -> list[str]:
 
     words = sorted((each.piece for each in model.pieces if each.type == USER_DEFINED), key=len, reverse=True)
     known = "".join(each.piece for each in model.pieces if len(each.piece) == 1)
-    return [*map(escaped, words), *[f"[^{escaped(known)}]+"] * (model.trainer_spec.model_type == UNIGRAM)]
+    unknown = [f"[^{escaped(known)}]+"] if model.trainer_spec.model_type == UNIGRAM else []
+    return [*map(escaped, words), *unknown]
 
 
 def _subword_model(model: Any, names: list[str]) -> Any:
     scores = {each.piece: each.score for each in model.pieces if each.type in (NORMAL, USER_DEFINED)}
-    spells_bytes, ids = model.trainer_spec.byte_fallback, _numbered(names)
+    spells_bytes = model.trainer_spec.byte_fallback
     if model.trainer_spec.model_type == UNIGRAM:
         return models.Unigram([(name, scores.get(name, _NEVER)) for name in names], UNK, spells_bytes)
     # SentencePiece joins any two pieces that make a third, and the one with the highest score first.
-    cuts = (
-        (piece[:cut], piece[cut:])
-        for piece in sorted(scores, key=lambda each: -scores[each])
-        for cut in range(1, len(piece))
-    )
+    ranked = sorted(scores, key=lambda each: -scores[each])
+    cuts = ((piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece)))
     merges = [pair for pair in cuts if pair[0] in scores and pair[1] in scores]
     has_own_words = any(each.type == USER_DEFINED and len(each.piece) > 1 for each in model.pieces)
     options = {"unk_token": SPECIALS[UNK], "fuse_unk": True, "byte_fallback": spells_bytes}
-    return models.BPE(ids, merges, ignore_merges=has_own_words, **options)
+    return models.BPE(_numbered(names), merges, ignore_merges=has_own_words, **options)
 
 
-def _renumbered(codec: TextCodec, source: HuggingFace) -> Tokenizer:
+def _from_hugging_face(codec: TextCodec, source: HuggingFace) -> Tokenizer:
     saved = json.loads(source.library.to_str())
     _check_nothing_is_missing(codec)
-    ours, names = {index: codec.vocabulary.ids[symbol] for index, symbol in source.pieces.items()}, piece_names(codec)
+    ours = {index: codec.vocabulary.ids[symbol] for index, symbol in source.pieces.items()}
+    names = piece_names(codec)
     kept = [each for each in saved["added_tokens"] if names[ours[each["id"]]] == each["content"]]
     saved |= {"added_tokens": [each | {"id": ours[each["id"]]} for each in kept], "post_processor": None}
     _renumber_model(saved["model"], names, ours)
@@ -184,7 +192,9 @@ def _line_decoder(source: HuggingFace) -> Any:
     if isinstance(given, decoders.WordPiece):
         spacing = decoders.Replace(Regex(r"\A"), " "), decoders.Replace(f" {given.prefix}", "")
         steps = [*spacing, decoders.WordPiece(prefix="", cleanup=given.cleanup)]
-    added = r"\n (?! )" if source.merges_first_space else "\n " if source.lossless else " ?\n ?"
+    added = "\n " if source.lossless else " ?\n ?"
+    if source.merges_first_space:
+        added = r"\n (?! )"
     return decoders.Sequence([*steps, decoders.Fuse(), decoders.Replace(Regex(added), "\n")])
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import lm_eval.models  # The harness registers its own models only while it knows no other.
+import lm_eval
 import torch
 from lm_eval.api.model import LM
-from lm_eval.api.registry import register_model
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows
 
@@ -39,7 +38,8 @@ class HarnessModel(LM):
 
     def __init__(self, model: LanguageModel, max_length: int | None = None) -> None:
         super().__init__()
-        self.model, config = model, model.network.config
+        self.model = model
+        config = model.network.config
         usual = max(config.tokens_per_sample, _USUAL_WINDOW if config.position in EXTRAPOLATING else 0)
         self.max_length = max_length or usual
         model.network.check_length(self.max_length)
@@ -62,7 +62,8 @@ class HarnessModel(LM):
         alike: dict[tuple[Decoding, tuple[str, ...]], list[int]] = defaultdict(list)
         for index, request in enumerate(requests):
             alike[self._decoding(request.args[1])].append(index)
-        seeds, texts = torch.randint(2**62, [len(requests)]).tolist(), [""] * len(requests)  # --seed has seeded torch
+        seeds = torch.randint(2**62, [len(requests)]).tolist()  # --seed has seeded torch
+        texts = [""] * len(requests)
         with progress("generating", len(requests)) as advance:
             for (decoding, stops), indices in alike.items():
                 prompts = [self.model.codec.prompt_ids(requests[index].args[0]) for index in indices]
@@ -70,8 +71,8 @@ class HarnessModel(LM):
                 for first in range(0, len(indices), _PROMPTS_AT_ONCE):
                     batch = indices[first : first + _PROMPTS_AT_ONCE]
                     own_seeds = [seeds[index] for index in batch]
-                    own_ids, end = [ids[index] for index in batch], self.model.codec.end_token
-                    written = generate(self.model.network, own_ids, decoding, end, own_seeds)
+                    own_ids = [ids[index] for index in batch]
+                    written = generate(self.model.network, own_ids, decoding, self.model.codec.end_token, own_seeds)
                     for index, new_ids in zip(batch, written, strict=True):
                         text = self.model.continuation(requests[index].args[0], ids[index], new_ids)
                         texts[index] = postprocess_generated_text(text, list(stops), None)
@@ -88,7 +89,8 @@ class HarnessModel(LM):
 
     def set_cache_hook(self, cache_hook: Any) -> None:
         """The harness finds an answer by its request alone, so a cache is bound to one model."""
-        cache, model = cache_hook.dbdict, json.dumps(self.get_model_info() | {"checkpoint": None}, sort_keys=True)
+        cache = cache_hook.dbdict
+        model = json.dumps(self.get_model_info() | {"checkpoint": None}, sort_keys=True)
         if cache and cache.get(_OWNER) != model:
             raise UserError("the cache has answers of another checkpoint, window or dtype; give --use_cache a new name")
         if cache is not None:
@@ -97,7 +99,7 @@ class HarnessModel(LM):
 
     def _request(self, context: str, continuation: str) -> Request:
         kept = context.rstrip()  # as the harness does, since a word's token has the space before it
-        join = " " * self.model.codec.tokenizer.pretokenized  # two whole words would merge into an unknown one
+        join = " " if self.model.codec.tokenizer.pretokenized else ""  # two whole words would merge into an unknown one
         request = self.model.request((kept, context[len(kept) :] + join + continuation))
         if request.scored > self.max_length:
             raise UserError(f"a continuation has {request.scored:,} tokens; raise --max-length to that")
@@ -135,7 +137,8 @@ class HarnessModel(LM):
 
     def _decoding(self, given: dict[str, Any]) -> tuple[Decoding, tuple[str, ...]]:
         options = normalize_gen_kwargs(given)
-        _check_settings(given, options, is_cached=self.cache_hook.dbdict is not None)
+        if fault := _fault_in(given, options, is_cached=self.cache_hook.dbdict is not None):
+            raise UserError(f"{fault}, in the task or with --gen_kwargs")
         stops = tuple(filter(None, handle_stop_sequences(options["until"], self.model.codec.end_of_text)))
         beam = int(options.get("num_beams", 1))
         decoding = Decoding(options["max_gen_toks"], beam, stop_at_newline="\n" in stops)
@@ -145,22 +148,23 @@ class HarnessModel(LM):
         return decoding, stops
 
 
-def _check_settings(given: dict[str, Any], options: dict[str, Any], is_cached: bool) -> None:
-    """`options` are the `given` ones as the harness reads them."""
-    temperature, samples = float(given.get("temperature", 0)), options["do_sample"]
-    unknown, limits = options.keys() - _SETTINGS, {name: given[name] for name in _LIMIT_NAMES if given.get(name)}
-    faults = {
-        f"generation has no setting {min(unknown, default='')}; remove it": unknown,
-        f"the limits {limits} contradict each other; make them equal": len({*map(int, limits.values())}) > 1,
-        "do_sample=true needs a temperature above 0; set one, or do_sample=false": samples and temperature <= 0,
-        # Some of the harness's own greedy tasks have a temperature of 1.
-        f"temperature={temperature} contradicts do_sample=false; change one": not samples and temperature not in (0, 1),
-        "beam search does not sample; set num_beams=1 or do_sample=false": samples
-        and int(given.get("num_beams", 1)) > 1,
-        "the cache would repeat samples; set do_sample=true": samples and is_cached and not given.get("do_sample"),
-    }
-    for fault in filter(faults.get, faults):
-        raise UserError(f"{fault}, in the task or with --gen_kwargs")
+def _fault_in(given: dict[str, Any], options: dict[str, Any], is_cached: bool) -> str | None:
+    """`options` are the `given` settings as the harness reads them."""
+    temperature = float(given.get("temperature", 0))
+    limits = {name: int(given[name]) for name in _LIMIT_NAMES if given.get(name)}
+    if unknown := options.keys() - _SETTINGS:
+        return f"generation has no setting {min(unknown)}; remove it"
+    if len(set(limits.values())) > 1:
+        return f"the limits {limits} contradict each other; make them equal"
+    if not options["do_sample"]:  # some of the harness's own greedy tasks have a temperature of 1
+        return None if temperature in (0, 1) else f"temperature={temperature} contradicts do_sample=false; change one"
+    if temperature <= 0:
+        return "do_sample=true needs a temperature above 0; set one, or do_sample=false"
+    if int(given.get("num_beams", 1)) > 1:
+        return "beam search does not sample; set num_beams=1 or do_sample=false"
+    if is_cached and not given.get("do_sample"):
+        return "the cache would repeat samples; set do_sample=true"
+    return None
 
 
 def _without_folders(value: Any, is_path: bool = False) -> Any:
@@ -173,39 +177,23 @@ def _without_folders(value: Any, is_path: bool = False) -> Any:
     return Path(value).name if is_local else value
 
 
-def run_harness(model: LanguageModel, max_length: int | None, flags: list[str]) -> None:
-    """The harness's own command, with these flags."""
+def run_harness(model: HarnessModel, flags: list[str]) -> None:
+    """The harness's own command, with these flags. Batches are sized to the device, whatever those ask for."""
     from lm_eval.__main__ import cli_evaluate
 
     def evaluate(real: Any = lm_eval.simple_evaluate, **settings: Any) -> Any:
-        results = real(**settings)
+        if unknown := settings["model_args"].keys() - {"trust_remote_code"}:
+            raise UserError(f"the model takes no {min(unknown)} from --model_args; see `alibi-lm harness --help`")
+        results = real(**settings | {"model": model})
         return results and results | {key: _without_folders(results[key]) for key in ("config", "configs")}
 
-    _Given.settings = model, max_length
-    words = ["alibi-lm harness", "run", "--model", "alibi", "--device", str(model.device), *flags]
+    trained = model.model.network.config.tokens_per_sample
+    logger.info("windows have up to %d tokens (--max-length); the model was trained at %d", model.max_length, trained)
+    words = ["alibi-lm harness", "run", "--model", "alibi", "--device", str(model.model.device), *flags]
     try:
         with mock.patch.object(sys, "argv", words), mock.patch.object(lm_eval, "simple_evaluate", evaluate):
             cli_evaluate()
+    except UserError:
+        raise
     except (ValueError, NotImplementedError, ConnectionError) as error:
-        if isinstance(error, UserError):
-            raise
         raise UserError(f"the harness stopped ({first_line(error)[:300]}); see `lm-eval run --help`") from None
-
-
-@register_model("alibi")
-class _Given(HarnessModel):
-    """The command builds its model by name. Batches are sized to the device, whatever it asks for."""
-
-    settings: tuple[LanguageModel, int | None]
-
-    def __init__(self, max_length: int | None = None, **others: Any) -> None:
-        model, typed = self.settings
-        if unknown := others.keys() - {"device", "batch_size", "max_batch_size", "trust_remote_code"}:
-            raise UserError(f"--model_args takes only max_length, not {min(unknown)}; see `alibi-lm harness --help`")
-        if max_length and typed and max_length != typed:
-            raise UserError(f"--max-length {typed} contradicts max_length={max_length} in --model_args; drop one")
-        super().__init__(model, max_length or typed)
-        trained = model.network.config.tokens_per_sample
-        logger.info(
-            "windows have up to %d tokens (--max-length), and the model was trained at %d", self.max_length, trained
-        )

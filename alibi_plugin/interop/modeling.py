@@ -1,8 +1,11 @@
-"""The network as a model of `transformers`, with the members of Llama's classes. Its logits are log-probabilities."""
+"""The network as a model of `transformers`, with the members of Llama's classes. Its logits are log-probabilities.
+
+An export holds copies of this file and of those that it imports, so they may need only torch and transformers.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +18,6 @@ from transformers.utils import can_return_tuple
 
 from alibi_plugin.attention.backends.reference import attention_weights
 from alibi_plugin.errors import UserError
-from alibi_plugin.interop.layout import Layout, layout_of
 from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SharedInputs, Transformer
 from alibi_plugin.network.loss import log_softmax
 from alibi_plugin.network.transformer import attach_layer_positions
@@ -24,6 +26,7 @@ from alibi_plugin.positions import Position
 
 _CACHE = "cache" if any(each.name == "cache" for each in fields(CausalLMOutputWithPast)) else "past_key_values"
 _IGNORED = -100  # in labels
+_MASKED = -1e4  # or less, in an additive mask
 
 # With label smoothing, `Trainer` shifts the labels only for the classes in this table.
 MODEL_FOR_CAUSAL_LM_MAPPING_NAMES["alibi_lm"] = "AlibiForCausalLM"
@@ -84,14 +87,13 @@ class _MovableInputs(SharedInputs):
         return _moved(self, device)
 
 
-class AlibiDecoder(Transformer):
+class ExportedNetwork(Transformer):
     """The network without its linear output layer, in parts that the library can checkpoint, place and offload."""
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__(config)
-        layers = [AlibiLayer(config) for _ in self.layers]
-        self.layers = nn.ModuleList(layers)
-        attach_layer_positions(self.embed_positions, (layer.self_attn for layer in layers))
+        self.layers = nn.ModuleList(AlibiLayer(config) for _ in self.layers)
+        attach_layer_positions(self.embed_positions, (layer.self_attn for layer in self.layers))
         self._modules.pop("output_projection", None)
         # `device_map` fills devices in this order, and fetches a module's weights only while that module is called.
         self._modules = {"embed_positions": self.embed_positions, **self._modules}
@@ -100,6 +102,14 @@ class AlibiDecoder(Transformer):
     def _begin(self, *args: Any, **kwargs: Any) -> tuple[Tensor, SharedInputs]:
         x, shared = self.embed_positions(super()._begin, *args, **kwargs)
         return x, _MovableInputs(**vars(shared))
+
+
+class Layout(NamedTuple):
+    """Where a batch has padding and packed examples."""
+
+    real: Tensor  # (B, T): false at padding
+    positions: Tensor  # (B, T): from 0 in each example
+    is_packed: bool
 
 
 @dataclass
@@ -133,7 +143,7 @@ class AlibiPreTrainedModel(PreTrainedModel):
 class AlibiModel(AlibiPreTrainedModel):
     def __init__(self, config: AlibiConfig) -> None:
         super().__init__(config)
-        self.decoder = AlibiDecoder(config.network_config())
+        self.decoder = ExportedNetwork(config.network_config())
         first_names = {weight: name for name, weight in self.named_parameters()}
         every_name = self.named_parameters(remove_duplicate=False)
         self._tied_weights_keys = {name: first_names[each] for name, each in every_name if name != first_names[each]}
@@ -160,11 +170,12 @@ class AlibiModel(AlibiPreTrainedModel):
                 "with a pointer or an adaptive softmax, logits don't follow from the backbone and a linear layer, as "
                 "TRL assumes; train with transformers' Trainer, and get features with output_hidden_states=True"
             )
-        tokens, state = self._tokens(input_ids, inputs_embeds), past_key_values if cache is None else cache
+        tokens = self._tokens(input_ids, inputs_embeds)
+        state = past_key_values if cache is None else cache
         if not isinstance(state, AlibiCache | None):
             raise TypeError("this model takes only a cache that it has returned; pass none for the first tokens")
         pad_id = self.decoder.config.pad_id
-        layout = layout_of(tokens != pad_id, attention_mask, position_ids, state, self.decoder.embed_positions.absolute)
+        layout = _layout(tokens != pad_id, attention_mask, position_ids, state, self.decoder.embed_positions.absolute)
         state = self._state(state, use_cache, layout)
         hiddens: list[Tensor] | None = [] if self._wants("output_hidden_states", output_hidden_states) else None
         weights: list[Tensor] | None = [] if self._wants("output_attentions", output_attentions) else None
@@ -200,7 +211,8 @@ class AlibiModel(AlibiPreTrainedModel):
 
     def _state(self, given: AlibiCache | None, use_cache: bool | None, layout: Layout) -> AlibiCache | None:
         """A new cache is made by default, except in a training step."""
-        method, trains = self.decoder.embed_positions, self.training and torch.is_grad_enabled()
+        method = self.decoder.embed_positions
+        trains = self.training and torch.is_grad_enabled()
         recomputes = trains and any(layer.gradient_checkpointing for layer in self.decoder.layers)
         if layout.is_packed and method.absolute and type(method).rotate is not Position.rotate:
             raise UserError("this model's rotation can't start again within a row; pad the examples instead of packing")
@@ -216,14 +228,15 @@ class AlibiModel(AlibiPreTrainedModel):
 class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
     def __init__(self, config: AlibiConfig) -> None:
         super().__init__(config)
-        self.model, self.vocab_size = AlibiModel(config), config.vocab_size
+        self.model = AlibiModel(config)
+        self.vocab_size = config.vocab_size
         if self.decoder.adaptive_softmax is None:
             self.lm_head = nn.Linear(self.decoder.config.output_width, config.vocab_size, bias=False)
             self._tied_weights_keys = {"lm_head.weight": "model.decoder.embed_tokens.weight"}
         self.post_init()
 
     @property
-    def decoder(self) -> AlibiDecoder:
+    def decoder(self) -> ExportedNetwork:
         return self.model.decoder
 
     @can_return_tuple
@@ -253,11 +266,11 @@ class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
             **kwargs,
         )
         prediction, layout = outputs.for_head
-        logits, loss = self._log_probs(prediction)[:, kept], None
+        logits = self._log_probs(prediction)[:, kept]
         if (target := kwargs.get("shift_labels")) is None and labels is not None:
             target = F.pad(labels[:, 1:], (0, 1), value=_IGNORED)
-        if target is not None:
-            loss = self._loss(logits, target, _has_target(layout)[:, kept], kwargs.get("num_items_in_batch"))
+        count = kwargs.get("num_items_in_batch")
+        loss = None if target is None else self._loss(logits, target, _has_target(layout)[:, kept], count)
         extras = {name: outputs.get(name) for name in (_CACHE, "hidden_states", "attentions")}
         return CausalLMOutputWithPast(loss=loss, logits=logits, **extras)
 
@@ -280,6 +293,68 @@ class AlibiForCausalLM(AlibiPreTrainedModel, GenerationMixin):
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
+
+
+def _layout(
+    is_token: Tensor, mask: Tensor | None, position_ids: Tensor | None, state: DecodingState | None, absolute: bool
+) -> Layout:
+    """Of (B, T) inputs after those in `state`. `absolute` positions can't be shifted.
+
+    Our attention is causal and takes distances from the tokens' order, so whatever says more than that is refused.
+    """
+    past = state.length if state else 0
+    columns = torch.arange(past, past + is_token.size(1), device=is_token.device)
+    if mask is not None and mask.dim() == 4:
+        visible, starts = _read_4d_mask(mask.expand(len(is_token), -1, -1, -1), is_token, past)
+    else:
+        visible = _read_2d_mask(torch.ones_like(is_token) if mask is None else mask, is_token.size(1), past)
+        starts = torch.zeros_like(is_token) if position_ids is None else position_ids == 0
+    _check_padding(visible, state)
+    real = visible[:, past:] & is_token
+    counted = (visible.cumsum(1)[:, past:] - 1).clamp(min=0)
+    starts = starts & real & (counted > 0)
+    positions = counted.minimum(columns - _latest(starts, columns))
+    numberings = [positions] if absolute else [positions, columns]
+    if position_ids is not None and not any(((position_ids == each) | ~real).all() for each in numberings):
+        raise UserError("this model can't shift, stretch or skip positions; count each example's tokens from 0")
+    return Layout(real, positions, bool(starts.any()))
+
+
+def _read_2d_mask(mask: Tensor, time: int, past: int) -> Tensor:
+    """(B, S), true at the keys that may be seen."""
+    if mask.dim() != 2 or mask.size(1) not in (time, past + time):
+        raise UserError(f"attention_mask must have the shape (batch, {past + time}) here, not {tuple(mask.shape)}")
+    return F.pad(mask.bool(), (past + time - mask.size(1), 0), value=True)
+
+
+def _read_4d_mask(mask: Tensor, is_token: Tensor, past: int) -> tuple[Tensor, Tensor]:
+    """The same from a (B, heads, T, S) mask, and (B, T) that are true at the tokens that see no earlier one."""
+    allowed, hidden = (mask == 0, mask <= _MASKED) if mask.is_floating_point() else (mask != 0, mask == 0)
+    keys = torch.arange(past + is_token.size(1), device=mask.device)
+    queries = keys[past:]
+    if mask.shape[2:] != (len(queries), len(keys)):
+        raise UserError(f"attention_mask must end in {(len(queries), len(keys))} here, not {tuple(mask.shape[2:])}")
+    real = is_token & allowed[:, 0].diagonal(past, 1, 2)
+    visible = torch.cat([allowed[:, 0, -1, :past], real], dim=1)
+    starts = real & (allowed[:, 0].byte().argmax(2) == queries)
+    causal = visible[:, None] & (keys <= queries[:, None]) & (keys >= _latest(starts, queries)[..., None])
+    if not (torch.where(causal[:, None], allowed, hidden) | ~real[:, None, :, None]).all():
+        raise UserError("this model's mask can hide only padding, later tokens and other examples; pass a 2-D mask")
+    return visible, starts
+
+
+def _check_padding(visible: Tensor, state: DecodingState | None) -> None:
+    if ((visible & ~F.pad(visible, (1, -1))).sum(1) > 1).any():
+        raise UserError("padding between tokens would count as distance; pad at the ends, and on the left to generate")
+    if state and state.length:
+        hidden = ~visible[:, : state.length]
+        if (hidden if state.padding is None else hidden & ~state.padding.to(hidden.device)).any():
+            raise UserError("attention_mask hides tokens that the cache has already read; start a new cache")
+
+
+def _latest(starts: Tensor, columns: Tensor) -> Tensor:
+    """(B, T): the column of the last start up to each token, or 0."""
+    return torch.where(starts, columns, 0).cummax(1).values
 
 
 def _has_target(layout: Layout) -> Tensor:

@@ -1,4 +1,4 @@
-"""An export has no compiled kernels. Attention and the output layer take their plain torch paths."""
+"""What an export has in place of our compiled kernels. The copied network imports it, so modeling.py can't hold it."""
 
 from types import SimpleNamespace
 

@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 NORMS: dict[str, Callable[..., nn.Module]] = {"layer": nn.LayerNorm, "rms": nn.RMSNorm}
 NORM_EPSILON = 1e-5
 
-_PLAIN = ("bloom", "gguf")
+_PLAIN = ("plain",)  # stands for every export format that holds plain ALiBi models
 _METHOD_WEIGHTS = r"^embed_positions\.|\.self_attn\.position\."
 
 
@@ -178,9 +178,9 @@ class NetworkConfig:
         implied["position_options"] = options and vars(options)
         return {name: getattr(self, name) for name in FLAGS} | implied
 
-    def beyond_format(self, format: str) -> list[str]:
-        """The settings that this export format is not declared to hold, and that are not at their defaults."""
-        others = (name for name in settings_with(Role.MODEL) if format not in DECLARATIONS[name].formats)
+    def beyond_format(self, *holds: str) -> list[str]:
+        """The settings that are not at their defaults, and are declared for none of what an export format `holds`."""
+        others = (name for name in settings_with(Role.MODEL) if set(holds).isdisjoint(DECLARATIONS[name].formats))
         return [name for name in others if getattr(self, name) != getattr(NetworkConfig, name)]
 
     def new_norm(self) -> nn.Module:

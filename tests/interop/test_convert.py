@@ -1,13 +1,15 @@
 """BLOOM and MPT models as checkpoints. The oracle is the same model in `transformers`."""
 
 import json
+import sys
 from statistics import fmean
 
 import pytest
+import tokenizers
 import torch
 import transformers
-from helpers import alibi_lm, evaluate, refusal
-from random_models import TEXT, naive_losses, their_model
+from helpers import alibi_lm, evaluate, refusal, run
+from random_models import LINES, TEXT, naive_losses, their_model
 
 import alibi_plugin
 from alibi_plugin.interop.export import export
@@ -104,3 +106,75 @@ def test_a_converted_model_and_its_export_stop_at_its_eos(kind, specials, tmp_pa
     export(model.checkpoint, "bloom", tmp_path / "out")
     writer = transformers.pipeline("text-generation", str(tmp_path / "out"))
     assert writer("It was", max_new_tokens=30, do_sample=False)[0]["generated_text"] == texts[0]
+
+
+def llama_2_tokenizer():
+    """Three special tokens, none for padding, and 256 bytes. Text can have each other id."""
+    trained = tokenizers.SentencePieceBPETokenizer()
+    trained.train_from_iterator(LINES, 150, special_tokens=[], show_progress=False)
+    model = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    ids = {piece: index for index, piece in enumerate(pieces)}
+    return transformers.LlamaTokenizer(ids, [*map(tuple, model["merges"])], add_bos_token=True)
+
+
+def test_a_tokenizer_without_spare_ids_converts(tmp_path):
+    tokenizer = llama_2_tokenizer()
+    assert tokenizer.pad_token is None and tokenizer.bos_token_id == 1  # which is fairseq's padding
+    theirs, _ = their_model(tmp_path / "model", "bloom", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path / "model")
+    alibi_lm("convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
+    model, text = alibi_plugin.load(tmp_path / "a.pt"), "It was <s> late in 東京 </s> <unk>\n"
+    ids = tokenizer(text).input_ids
+    assert {0, 1, 2} <= {*ids[1:]} and model.codec.prompt_ids(text) == ids[1:]
+    assert [-each for each in model.score(text).log_probs] == pytest.approx(naive_losses(theirs, ids, 512), abs=1e-4)
+
+
+@pytest.mark.parametrize("format", ["transformers", "bloom"])
+@pytest.mark.parametrize(
+    ("kind", "specials", "padding"), [("bloom", None, "<pad>"), ("mpt", ONLY_EOS, "<|endoftext|>")]
+)
+@torch.no_grad()
+def test_its_exports_pad_and_generate_as_the_original(format, kind, specials, padding, tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.delitem(sys.modules, "transformers_modules", raising=False)  # it may be another test's
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    theirs, their_tokenizer = their_model(tmp_path / "model", kind, specials)
+    alibi_lm("convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
+    alibi_lm("export --format", format, "--path", tmp_path / "a.pt", "--out", tmp_path / "out")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out", trust_remote_code=True)
+    assert tokenizer.pad_token == padding
+    texts = [PROMPT, f"w1 {tokenizer.eos_token} w2"]
+    rows = [torch.tensor([ids_of(their_tokenizer, text)]) for text in texts]
+    wanted = torch.cat([theirs(row).logits[0].log_softmax(-1) for row in rows])
+    for side in ("right", "left"):
+        batch = tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+        found = model(**batch).logits[batch.attention_mask.bool()].log_softmax(-1)
+        tolerance = 5e-3 if (kind, format) == ("mpt", "bloom") else 1e-4  # BLOOM has no exact GELU
+        torch.testing.assert_close(found, wanted, atol=tolerance, rtol=0)
+    for beams in (1, 3):
+        options = {"max_new_tokens": 6, "min_new_tokens": 6, "num_beams": beams}
+        ending = options | {"eos_token_id": tokenizer.eos_token_id}
+        alone = [theirs.generate(row, attention_mask=torch.ones_like(row), **ending)[0, -6:] for row in rows]
+        assert torch.equal(model.generate(**batch, **options)[:, -6:], torch.stack(alone))
+    assert torch.equal(model.generate(rows[1], **options)[0, -6:], alone[1])  # with no mask, no token is padding
+
+
+WITHOUT_FAIRSEQ = """
+import sys
+
+sys.modules.update(dict.fromkeys(["fairseq", "fairseq_cli", "hydra", "omegaconf"]))
+from alibi_plugin.cli import main
+
+for kind in ("bloom", "mpt"):
+    assert main(f"convert --path {kind} --out {kind}.pt".split()) == 0
+assert main("export --format bloom --path mpt.pt --out again".split()) == 0
+"""
+
+
+def test_converting_needs_no_fairseq(tmp_path):
+    for kind in ("bloom", "mpt"):
+        their_model(tmp_path / kind, kind)
+    (tmp_path / "script.py").write_text(WITHOUT_FAIRSEQ)
+    assert run("python", "script.py", cwd=tmp_path).count("checked in transformers") == 3

@@ -4,6 +4,7 @@ import re
 import resource
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from unicodedata import normalize
 
 import pytest
@@ -17,9 +18,9 @@ from random_models import TEXT, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.interop import plain
-from alibi_plugin.interop.export import export
+from alibi_plugin.interop.export import Format, Tool, export
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer
+from alibi_plugin.interop.formats import FORMATS, common
 from alibi_plugin.network import Decoding, generate
 from alibi_plugin.options import EOS
 from alibi_plugin.positions import POSITIONS
@@ -103,6 +104,7 @@ def test_a_trained_model_is_exported_by_the_command(trained, tmp_path, capsys):
     code = "".join(path.read_text() for path in folder.glob("*.py"))
     imported = re.findall(r"(?m)^\s*(?:from (\w+)[\w.]* import|import (\w+))", code)
     assert {a or b for a, b in imported} - sys.stdlib_module_names == {"torch", "transformers"}
+    assert [path.name for path in folder.glob("*kernels*")] == ["alibi_plugin_kernels_common.py"]  # and no operator
     assert "already exists" in refusal(capsys, "export --path", trained(), "--out", folder)
 
 
@@ -192,8 +194,31 @@ def test_what_a_format_cannot_hold_is_refused(format, flags, reason, tmp_path, c
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_new_format_is_one_record_and_one_entry(tmp_path, capsys, monkeypatch):
+    saved = Format(
+        holds=("plain",),
+        write=lambda checkpoint, network, path: torch.save(common.plain_weights(network), path),
+        tool=Tool("a reader", find=lambda: None, remedy="write one"),
+        run=None,
+        is_folder=False,
+    )
+    monkeypatch.setitem(sys.modules, "new_format", SimpleNamespace(SAVED=saved))
+    monkeypatch.setitem(FORMATS, "saved", "new_format:SAVED")
+    alibi_lm("export --format saved --path", our_checkpoint(tmp_path / "a.pt", kv_heads=2), "--out", tmp_path / "out")
+    assert "not checked, since a reader is not installed; write one" in capsys.readouterr().out
+    assert torch.load(tmp_path / "out")["layers.1.self_attn.qkv.weight"].shape == (3, 4, 12, 48)
+    path = our_checkpoint(tmp_path / "b.pt", norm="rms")
+    assert "--norm rms" in refusal(capsys, "export --format saved --path", path, "--out", tmp_path / "other")
+
+
+def test_the_help_lists_the_formats_without_torch(tmp_path):
+    script = "import sys\nsys.modules['torch'] = None\nfrom alibi_plugin.cli import main\nmain(['export', '--help'])"
+    (tmp_path / "help.py").write_text(script)
+    assert "{transformers,bloom,gguf}" in run("python", tmp_path / "help.py", env=os.environ | {"PYTHONPATH": ""})
+
+
 def test_an_export_that_differs_never_takes_its_name(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(plain, "_RELU_FACTOR", 1)
+    monkeypatch.setattr(common, "_RELU_FACTOR", 1)
     path = our_checkpoint(tmp_path / "a.pt")
     assert "differ by" in refusal(capsys, "export --format bloom --path", path, "--out", tmp_path / "new" / "out")
     assert list(tmp_path.iterdir()) == [path]

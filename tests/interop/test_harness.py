@@ -47,12 +47,16 @@ def test_a_token_that_spans_the_join_is_scored(tmp_path):
 
 BOTH = """
 import sys
+
+sys.modules.update(dict.fromkeys(["fairseq", "fairseq_cli", "hydra", "omegaconf"]))
 from alibi_plugin import cli
 from lm_eval.__main__ import cli_evaluate
 
 checkpoint, export, *tasks = sys.argv[1:]
+assert cli.main(["export", "--path", checkpoint, "--out", export]) == 0
 flags = ["--max-length", "48", "--use_cache", checkpoint + ".cache", "-s", "-o", "ours"]
 assert cli.main(["harness", "--path", checkpoint, *flags, "--tasks", *tasks]) == 0
+assert cli.main(["harness", "--path", checkpoint, "--model_args", "max_length=8", "--tasks", tasks[0]]) == 1
 settings = f"pretrained={export},trust_remote_code=True,prefix_token_id=2,max_length=48"
 for more, out, some in ((",add_bos_token=False", "theirs", tasks[:1]), ("", "others", tasks[1:])):
     sys.argv = ["lm-eval", "-M", "hf", "-a", settings + more, "--device", "cpu", "-s", "-o", out, "--tasks", *some]
@@ -60,9 +64,8 @@ for more, out, some in ((",add_bos_token=False", "theirs", tasks[:1]), ("", "oth
 """
 
 
-def test_the_real_harness_gives_a_checkpoint_and_its_export_the_same_answers(tmp_path):
+def test_the_real_harness_gives_a_checkpoint_and_its_export_the_same_answers_without_fairseq(tmp_path):
     path = our_checkpoint(tmp_path / "a.pt", pointer=True, document_mask=True)
-    alibi_lm("export --path", path, "--out", tmp_path / "export")
     documents = [{"text": TEXT.replace("\n\n", "\n")[:700]}, {"text": "It was\n"}, {"text": "w1 w2 w3"}]
     asking = {"doc_to_text": "text", "doc_to_target": 0, "num_fewshot": 1, "fewshot_split": "test"}
     words = {"doc_to_text": "text", "doc_to_target": "text"}
@@ -76,7 +79,8 @@ def test_the_real_harness_gives_a_checkpoint_and_its_export_the_same_answers(tmp
     ]
     (tmp_path / "both.py").write_text(BOTH)
     offline = os.environ | {"HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
-    run("python", "both.py", path, tmp_path / "export", *tasks, cwd=tmp_path, env=offline)
+    printed = run("python", "both.py", path, tmp_path / "export", *tasks, cwd=tmp_path, env=offline)
+    assert "takes no max_length from --model_args" in printed
 
     def found(side, name):
         (file,) = (tmp_path / side).rglob(f"{name}_*.json*")

@@ -29,10 +29,12 @@ def test_each_setting_has_a_flag_with_its_help():
 
 def test_a_format_holds_only_the_settings_that_are_declared_for_it(monkeypatch):
     config = NetworkConfig(60, kv_heads=2, dropout=0.3, pointer=True)
-    assert config.beyond_format("bloom") == ["pointer"]
+    assert config.beyond_format("plain") == ["pointer"]
     assert config.beyond_format("a new one") == ["kv_heads", "pointer"]
+    monkeypatch.setitem(DECLARATIONS, "pointer", Declaration(formats=("a new one",)))
+    assert config.beyond_format("plain", "a new one") == []
     monkeypatch.setitem(DECLARATIONS, "kv_heads", Declaration())
-    assert config.beyond_format("bloom") == ["kv_heads", "pointer"]
+    assert config.beyond_format("plain") == ["kv_heads", "pointer"]
 
 
 @pytest.mark.parametrize("parts", [{}, {"pointer": True, "document_mask": True}])

@@ -1,4 +1,4 @@
-"""A plain ALiBi model as a stock `BloomForCausalLM`.
+"""A plain ALiBi model as the `BloomForCausalLM` of `transformers`.
 
 BLOOM normalises its embeddings, and has feed-forward blocks of 4 times its width. So the model is widened with channels
 that stay zero, and two of those give every embedding the same norm, which leaves that normalisation nothing to change.
@@ -8,7 +8,6 @@ residual stream is scaled up until those have their own size again. The norms ca
 """
 
 import math
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -17,125 +16,98 @@ from torch import Tensor
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.interop.baselines import Repository
-from alibi_plugin.interop.checking import Answer
-from alibi_plugin.interop.folder import answer_of, check_transformers_is_there, write_folder
-from alibi_plugin.interop.plain import Affine, Block, Plain, affine, plain_obstacle
+from alibi_plugin.interop.convert import FAMILIES
+from alibi_plugin.interop.export import TRANSFORMERS, Format
+from alibi_plugin.interop.formats.common import gelu_factor, plain_weights, renamed, run_in_transformers, write_folder
 from alibi_plugin.network import NetworkConfig, Transformer
 
-TOOL = "transformers"
-NORMALISES_TEXT = True
-APPROXIMATED = {"gelu"}  # by its tanh form
-
-_RELU_STREAM_SCALE = 2.0**12
-
-# By the fields of `Block`.
-LAYER_NAMES = (
-    *("input_layernorm", "self_attention.query_key_value", "self_attention.dense"),
-    *("post_attention_layernorm", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h"),
-)
+_NAMES = {ours: theirs for theirs, ours in FAMILIES["bloom"].names.items()}
+_NOTES = [
+    "Its weights are rescaled to fit BLOOM. Run it in float32, which is the default.",
+    "Fine-tune it without packing, since BLOOM lets the examples of a packed row see each other.",
+]
 
 
-def obstacle(checkpoint: Checkpoint) -> str | None:
-    return plain_obstacle(checkpoint.config, "bloom")
-
-
-def write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
-    config, plain = network.config, Plain.of(network)
-    wide = _Widening.of(config)
-    if wide.width == config.width:
-        tokens = torch.arange(config.vocabulary)[None]
-        table, norm = network.unnormalised_embeddings(tokens, tokens * 0)[0], affine(network.layernorm_embedding)
-    else:
-        table, norm = wide.embeddings(plain.inputs)
-    parts = {
-        "word_embeddings_layernorm": Affine(*(each * wide.scale for each in norm)),
-        "ln_f": wide.norm(plain.final_norm),
+def _write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
+    config = network.config
+    wide = _Widening(config)
+    plain = plain_weights(network)
+    weights = wide.embeddings(network, plain.pop("embed_tokens.weight"))
+    weights |= {name: wide.weight(name, x) for name, x in plain.items()}
+    settings = {
+        "model_type": "bloom",
+        "architectures": ["BloomForCausalLM"],
+        "tie_word_embeddings": False,
+        "hidden_size": wide.width,
+        "n_layer": config.decoder_layers,
+        "n_head": config.heads,
+        "layer_norm_epsilon": wide.epsilon * wide.scale**2,
+        "seq_length": config.tokens_per_sample,  # as in the published BLOOM; it sets no limit
     }
-    for index, block in enumerate(plain.blocks):
-        parts |= {f"h.{index}.{name}": part for name, part in zip(LAYER_NAMES, wide.block(block), strict=True)}
-    weights = {f"transformer.{name}.{kind}": x for name, part in parts.items() for kind, x in part._asdict().items()}
-    weights["transformer.word_embeddings.weight"] = table * wide.scale
-    weights["lm_head.weight"] = _padded(plain.outputs, config.vocabulary, wide.width)
-    settings = {"model_type": "bloom", "architectures": ["BloomForCausalLM"], "tie_word_embeddings": False}
-    sizes = {"hidden_size": wide.width, "n_layer": len(plain.blocks), "n_head": config.heads}
-    settings["layer_norm_epsilon"] = wide.epsilon * wide.scale**2
-    settings["seq_length"] = config.tokens_per_sample  # as in the published BLOOM; it sets no limit
-    notes = [
-        "Its weights are rescaled to fit BLOOM. Run it in float32, which is the default.",
-        "Fine-tune it without packing, since BLOOM lets the examples of a packed row see each other.",
-    ]
-    write_folder(folder, checkpoint, weights, settings | sizes, notes)
+    write_folder(folder, checkpoint, renamed(weights, _NAMES), settings, _NOTES)
 
 
-def answer(folder: Path, text: str) -> Answer:
-    check_transformers_is_there()
-    return answer_of(Repository(folder).model(), folder, text)
-
-
-@dataclass(frozen=True)
 class _Widening:
-    config: NetworkConfig
-    head_size: int
-
-    @classmethod
-    def of(cls, config: NetworkConfig) -> "_Widening":
+    def __init__(self, config: NetworkConfig) -> None:
         fits = config.layernorm_embedding and config.decoder_ffn_embed_dim <= 4 * config.width
         least = config.width if fits else max(config.width + 2, config.decoder_ffn_embed_dim / 4)
-        return cls(config, math.ceil(least / config.heads))
+        self.heads = config.heads
+        self.head_size = math.ceil(least / config.heads)
+        self.width = config.heads * self.head_size
+        self.dilution = config.width / self.width  # of the residual stream's variance, by the channels that stay zero
+        self.epsilon = config.norm_epsilon * self.dilution
+        self.scale = gelu_factor(config)  # of the residual stream
 
-    @property
-    def width(self) -> int:
-        return self.config.heads * self.head_size
+    def embeddings(self, network: Transformer, inputs: Tensor) -> dict[str, Tensor]:
+        """A table and a norm that together give the first layer its (V, C) `inputs`."""
+        if network.layernorm_embedding is not None and self.width == network.config.width:
+            tokens = torch.arange(len(inputs))[None]
+            table = network.unnormalised_embeddings(tokens, torch.zeros_like(tokens))[0]
+            gain, bias = network.layernorm_embedding.state_dict().values()
+        else:
+            centred = (inputs - inputs.mean(1, keepdim=True)).double()
+            squares = centred.square().sum(1, keepdim=True)
+            spare = ((squares.max() - squares) / 2).sqrt()
+            table = _padded(torch.cat([centred, spare, -spare], dim=1).float(), len(inputs), self.width)
+            norm = math.sqrt(squares.max() / self.width + self.epsilon)
+            gain = _padded(torch.full_like(inputs[0], norm), self.width)
+            bias = torch.zeros(self.width)
+        weights = {"embed_tokens.weight": table, "layernorm_embedding.weight": gain, "layernorm_embedding.bias": bias}
+        return {name: x * self.scale for name, x in weights.items()}
 
-    @property
-    def dilution(self) -> float:
-        """Of the residual stream's variance, by the channels that stay zero."""
-        return self.config.width / self.width
+    def weight(self, name: str, x: Tensor) -> Tensor:
+        match name.split(".")[-2:]:
+            case "output_projection", _:
+                return _padded(x, len(x), self.width)
+            case "qkv", _:
+                x = torch.cat([x[:1] * self.dilution**-0.5, x[1:]])  # BLOOM divides by the root of the larger head size
+                return _padded(x, 3, self.heads, self.head_size, self.width).transpose(0, 1).flatten(0, 2)
+            case "fc1", _:
+                return _padded(x, 4 * self.width, self.width)
+            case "fc2", "weight":
+                return self._into_stream(x / self.scale, 4 * self.width)
+            case "out_proj", "weight":
+                by_head = _padded(x.unflatten(1, (self.heads, -1)), len(x), self.heads, self.head_size)
+                return self._into_stream(by_head.flatten(1), self.width)
+            case "out_proj" | "fc2", "bias":
+                return self._into_stream(x)
+            case _:  # a norm
+                return _padded(x * math.sqrt(self.dilution) if name.endswith("weight") else x, self.width)
 
-    @property
-    def scale(self) -> float:
-        """Of the residual stream."""
-        return _RELU_STREAM_SCALE if self.config.activation_fn == "relu" else 1.0
-
-    @property
-    def epsilon(self) -> float:
-        return self.config.norm_epsilon * self.dilution
-
-    def embeddings(self, inputs: Tensor) -> tuple[Tensor, Affine]:
-        centred = (inputs - inputs.mean(1, keepdim=True)).double()
-        squares = centred.square().sum(1, keepdim=True)
-        spare = ((squares.max() - squares) / 2).sqrt()
-        table = _padded(torch.cat([centred, spare, -spare], dim=1).float(), len(inputs), self.width)
-        gain = torch.full((self.config.width,), math.sqrt(squares.max() / self.width + self.epsilon))
-        return table, Affine(_padded(gain, self.width), torch.zeros(self.width))
-
-    def norm(self, norm: Affine) -> Affine:
-        return Affine(_padded(norm.weight * math.sqrt(self.dilution), self.width), _padded(norm.bias, self.width))
-
-    def block(self, block: Block) -> Block:
-        heads, width = self.config.heads, self.width
-        factors = torch.tensor([self.dilution**-0.5, 1, 1])[
-            :, None, None
-        ]  # BLOOM divides by the larger head size's root
-        qkv = Affine(
-            _padded(block.qkv.weight * factors[..., None], 3, heads, self.head_size, width)
-            .transpose(0, 1)
-            .flatten(0, 2),
-            _padded(block.qkv.bias * factors, 3, heads, self.head_size).transpose(0, 1).flatten(),
-        )
-        by_head = _padded(block.out.weight.unflatten(1, (heads, -1)), self.config.width, heads, self.head_size)
-        out = self._adding(Affine(by_head.flatten(1), block.out.bias), width)
-        up = Affine(_padded(block.up.weight, 4 * width, width), _padded(block.up.bias, 4 * width))
-        down = self._adding(block.down, 4 * width)
-        return Block(self.norm(block.attention_norm), qkv, out, self.norm(block.ffn_norm), up, down)
-
-    def _adding(self, part: Affine, inputs: int) -> Affine:
+    def _into_stream(self, x: Tensor, *inputs: int) -> Tensor:
         """What it adds to the residual stream gets a mean of zero, like the new channels. The norms ignore that."""
-        weight, bias = ((each - each.mean(0)) * self.scale for each in part)
-        return Affine(_padded(weight, self.width, inputs), _padded(bias, self.width))
+        return _padded((x - x.mean(0)) * self.scale, self.width, *inputs)
 
 
 def _padded(x: Tensor, *shape: int) -> Tensor:
-    return F.pad(
-        x, [each for size, wanted in zip(x.shape[::-1], shape[::-1], strict=True) for each in (0, wanted - size)]
-    )
+    """With zeros. A bias takes the start of its weight's shape."""
+    return F.pad(x, [each for dim in reversed(range(x.dim())) for each in (0, shape[dim] - x.size(dim))])
+
+
+BLOOM = Format(
+    holds=("plain",),
+    write=_write,
+    tool=TRANSFORMERS,
+    run=lambda folder, text: run_in_transformers(Repository(folder).model(), folder, text),
+    approximates=("gelu",),  # by its tanh form
+)

@@ -11,44 +11,34 @@ import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, import_extra
-from alibi_plugin.interop.checking import Answer, MissingTool
+from alibi_plugin.interop.export import Format, Tool, ToolOutput, cannot_hold
 from alibi_plugin.interop.fast_tokenizer import BPE, USER_DEFINED, piece_names, sentencepiece_model
-from alibi_plugin.interop.plain import GELUS, Affine, Plain, affine, plain_obstacle
-from alibi_plugin.network import Layer, Transformer
+from alibi_plugin.interop.formats.common import GELUS, gelu_factor, plain_weights, renamed
+from alibi_plugin.network import Transformer
 from alibi_plugin.options import BOS, EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec
 from alibi_plugin.text.tokenizers import SentencePiece
 
-TOOL = "llama.cpp"
-NORMALISES_TEXT = False
-APPROXIMATED = set(GELUS)  # by a table in float16
-
-_LAYER_NAMES = ("attn_norm", "attn_qkv", "attn_output", "ffn_norm", "ffn_up", "ffn_down")  # by the fields of `Block`
-_RELU_FACTOR = 2.0**12  # GELU(c·x) / c tends to ReLU(x)
+_NAMES = {
+    "embed_tokens": "token_embd",
+    "layers.{}.self_attn_layer_norm": "blk.{}.attn_norm",
+    "layers.{}.self_attn.qkv": "blk.{}.attn_qkv",
+    "layers.{}.self_attn.out_proj": "blk.{}.attn_output",
+    "layers.{}.final_layer_norm": "blk.{}.ffn_norm",
+    "layers.{}.fc1": "blk.{}.ffn_up",
+    "layers.{}.fc2": "blk.{}.ffn_down",
+    "layer_norm": "output_norm",
+    "output_projection": "output",
+}
 _LEAST_CONTEXT = 2**15  # llama.cpp allocates this much by default, and its server allows no more
 _UNKNOWN, _CONTROL, _UNUSED = 2, 3, 5  # kinds of piece, numbered as SentencePiece's
+_PROGRAM = "llama-debug"
 _EXACTLY = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--n-gpu-layers", "0")
 
 
-def obstacle(checkpoint: Checkpoint) -> str | None:
-    codec = checkpoint.codec
-    if found := plain_obstacle(checkpoint.config, "gguf"):
-        return found
-    if not isinstance(codec.tokenizer, SentencePiece):
-        return f"the tokenizer {codec.tokenizer.name}, since it needs SentencePiece's BPE"
-    model = sentencepiece_model(codec, "gguf")
-    training, rules = model.trainer_spec, model.normalizer_spec
-    lacking = {
-        "is not BPE": training.model_type != BPE,
-        "normalises text, which llama.cpp would not": rules.precompiled_charsmap or rules.remove_extra_whitespaces,
-        "can't spell bytes (a --vocab-size under 400), which llama.cpp needs": not training.byte_fallback,
-        "adds a space to each line, which llama.cpp would print (`prepare`'s new ones don't)": rules.add_dummy_prefix,
-    }
-    return next((f"a tokenizer that {fault}" for fault, found in lacking.items() if found), None)
-
-
-def write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
-    writer, config = import_extra("gguf", "gguf").GGUFWriter(path, "mpt"), network.config
+def _write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
+    config = network.config
+    writer = import_extra("gguf", "gguf").GGUFWriter(path, "mpt")
     writer.add_name(path.stem)
     writer.add_file_type(0)  # all float32
     writer.add_context_length(max(_LEAST_CONTEXT, 16 * config.tokens_per_sample))
@@ -59,32 +49,38 @@ def write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
     writer.add_layer_norm_eps(config.norm_epsilon)
     writer.add_max_alibi_bias(8.0)
     _add_tokenizer(writer, checkpoint.codec, config.start_token)
-    for name, weight in _weights(network).items():
-        writer.add_tensor(name, weight.contiguous().numpy())
+    for name, weight in renamed(plain_weights(network), _NAMES).items():
+        writer.add_tensor(name, (weight.flatten(0, 2) if "qkv" in name else weight).contiguous().numpy())
+    if config.activation_fn == "relu":
+        # The activations are divided, and not the next weights, whose quantised scales would underflow.
+        divisors = np.full(config.decoder_ffn_embed_dim, gelu_factor(config), np.float32)
+        for index in range(config.decoder_layers):
+            writer.add_tensor(f"blk.{index}.ffn.act.scales", divisors)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _weights(network: Transformer) -> dict[str, torch.Tensor]:
-    plain, layers = Plain.of(network), (each for each in network.layers if isinstance(each, Layer))
-    parts, scales = {"output_norm": plain.final_norm}, {}
-    for index, (block, layer) in enumerate(zip(plain.blocks, layers, strict=True)):
-        block = block._replace(qkv=Affine(block.qkv.weight.flatten(0, 2), block.qkv.bias.flatten()))
-        if network.config.activation_fn == "relu":
-            # The activations are divided, and not the next weights, whose quantised scales would underflow.
-            up = Affine(*(_RELU_FACTOR * each for each in affine(layer.fc1)))
-            block = block._replace(up=up, down=affine(layer.fc2))
-            scales[f"blk.{index}.ffn.act.scales"] = torch.full_like(up.bias, _RELU_FACTOR)
-        parts |= {f"blk.{index}.{name}": part for name, part in zip(_LAYER_NAMES, block, strict=True)}
-    weights = {f"{name}.{kind}": x for name, part in parts.items() for kind, x in part._asdict().items()}
-    return {"token_embd.weight": plain.inputs, "output.weight": plain.outputs} | weights | scales
+def _checked_tokenizer(codec: TextCodec) -> Any:
+    """SentencePiece's model, if llama.cpp would read and print text as that does."""
+    if not isinstance(codec.tokenizer, SentencePiece):
+        raise cannot_hold(f"the tokenizer {codec.tokenizer.name}, since it needs SentencePiece's BPE")
+    model = sentencepiece_model(codec, "gguf")
+    if model.trainer_spec.model_type != BPE:
+        raise cannot_hold("a tokenizer that is not BPE")
+    if model.normalizer_spec.precompiled_charsmap or model.normalizer_spec.remove_extra_whitespaces:
+        raise cannot_hold("a tokenizer that normalises text, which llama.cpp would not")
+    if not model.trainer_spec.byte_fallback:
+        raise cannot_hold("a tokenizer that can't spell bytes (a --vocab-size under 400), which llama.cpp needs")
+    if model.normalizer_spec.add_dummy_prefix:
+        raise cannot_hold("a tokenizer that adds a space to each line, which llama.cpp would print")
+    return model
 
 
 def _add_tokenizer(writer: Any, codec: TextCodec, start: int) -> None:
-    model, names = sentencepiece_model(codec, "gguf"), piece_names(codec)
-    pieces = {each.piece: each for each in model.pieces}
+    pieces = {each.piece: each for each in _checked_tokenizer(codec).pieces}
+    names = piece_names(codec)
     kinds = [pieces[name].type if name in pieces else _UNUSED for name in names]
     kinds[BOS], kinds[PAD], kinds[EOS], kinds[UNK] = _CONTROL, _CONTROL, USER_DEFINED, _UNKNOWN
     names[UNK] = "<|unk|>"  # llama.cpp finds a marker by its name, and WikiText has the word <unk>
@@ -100,18 +96,28 @@ def _add_tokenizer(writer: Any, codec: TextCodec, start: int) -> None:
     writer.add_add_space_prefix(False)
 
 
-def answer(path: Path, text: str) -> Answer:
-    if (program := shutil.which("llama-debug")) is None:
-        raise MissingTool("llama.cpp is not installed; put its llama-debug on the PATH")
+def _run(path: Path, text: str) -> ToolOutput:
     size = str(len(text.encode()) + text.count("\n") + 64)  # at least its tokens
     with tempfile.TemporaryDirectory() as folder:
         (prompt := Path(folder, "prompt")).write_bytes(text.encode())
-        words = [program, "--model", str(path), "--binary-file", str(prompt), "--no-escape", "--no-warmup", *_EXACTLY]
+        words = [_PROGRAM, "--model", str(path), "--binary-file", str(prompt), "--no-escape", "--no-warmup", *_EXACTLY]
         words += ["--ctx-size", size, "--batch-size", size, "--save-logits", "--logits-output-dir", folder]
         done = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
         saved = sorted(Path(folder).glob("*.bin"), key=lambda each: len(each.name))
         if done.returncode or len(saved) != 2:
             cause = (done.stderr.strip().splitlines() or ["no message"])[-1][:160]
-            raise UserError(f"{program} failed on the export ({cause}), so nothing was written; try a later llama.cpp")
-        logits, ids = np.fromfile(saved[0], np.float32), np.fromfile(saved[1], np.int32)
-    return Answer(ids.tolist(), torch.from_numpy(logits)[None])
+            raise UserError(f"{_PROGRAM} failed on the export ({cause}), so nothing was written; try a later llama.cpp")
+        logits_file, ids_file = saved
+        logits = torch.from_numpy(np.fromfile(logits_file, np.float32))
+        return ToolOutput(np.fromfile(ids_file, np.int32).tolist(), logits[None])
+
+
+GGUF = Format(
+    holds=("plain",),
+    write=_write,
+    tool=Tool("llama.cpp", find=lambda: shutil.which(_PROGRAM), remedy=f"put its {_PROGRAM} on the PATH"),
+    run=_run,
+    is_folder=False,
+    normalises_text=False,
+    approximates=GELUS,  # by a table in float16
+)
