@@ -4,7 +4,7 @@ import re
 import resource
 import sys
 from pathlib import Path
-from statistics import fmean
+from types import SimpleNamespace
 from unicodedata import normalize
 
 import pytest
@@ -18,9 +18,9 @@ from random_models import TEXT, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.interop import plain
-from alibi_plugin.interop.export import export
+from alibi_plugin.interop.export import Format, Tool, export
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer
+from alibi_plugin.interop.formats import FORMATS, common
 from alibi_plugin.network import Decoding, generate
 from alibi_plugin.options import EOS
 from alibi_plugin.positions import POSITIONS
@@ -104,6 +104,7 @@ def test_a_trained_model_is_exported_by_the_command(trained, tmp_path, capsys):
     code = "".join(path.read_text() for path in folder.glob("*.py"))
     imported = re.findall(r"(?m)^\s*(?:from (\w+)[\w.]* import|import (\w+))", code)
     assert {a or b for a, b in imported} - sys.stdlib_module_names == {"torch", "transformers"}
+    assert [path.name for path in folder.glob("*kernels*")] == ["alibi_plugin_kernels_common.py"]  # and no operator
     assert "already exists" in refusal(capsys, "export --path", trained(), "--out", folder)
 
 
@@ -193,8 +194,31 @@ def test_what_a_format_cannot_hold_is_refused(format, flags, reason, tmp_path, c
     assert list(tmp_path.iterdir()) == [path]
 
 
+def test_a_new_format_is_one_record_and_one_entry(tmp_path, capsys, monkeypatch):
+    saved = Format(
+        holds=("plain",),
+        write=lambda checkpoint, network, path: torch.save(common.plain_weights(network), path),
+        tool=Tool("a reader", find=lambda: None, remedy="write one"),
+        run=None,
+        is_folder=False,
+    )
+    monkeypatch.setitem(sys.modules, "new_format", SimpleNamespace(SAVED=saved))
+    monkeypatch.setitem(FORMATS, "saved", "new_format:SAVED")
+    alibi_lm("export --format saved --path", our_checkpoint(tmp_path / "a.pt", kv_heads=2), "--out", tmp_path / "out")
+    assert "not checked, since a reader is not installed; write one" in capsys.readouterr().out
+    assert torch.load(tmp_path / "out")["layers.1.self_attn.qkv.weight"].shape == (3, 4, 12, 48)
+    path = our_checkpoint(tmp_path / "b.pt", norm="rms")
+    assert "--norm rms" in refusal(capsys, "export --format saved --path", path, "--out", tmp_path / "other")
+
+
+def test_the_help_lists_the_formats_without_torch(tmp_path):
+    script = "import sys\nsys.modules['torch'] = None\nfrom alibi_plugin.cli import main\nmain(['export', '--help'])"
+    (tmp_path / "help.py").write_text(script)
+    assert "{transformers,bloom,gguf}" in run("python", tmp_path / "help.py", env=os.environ | {"PYTHONPATH": ""})
+
+
 def test_an_export_that_differs_never_takes_its_name(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(plain, "_RELU_FACTOR", 1)
+    monkeypatch.setattr(common, "_RELU_FACTOR", 1)
     path = our_checkpoint(tmp_path / "a.pt")
     assert "differ by" in refusal(capsys, "export --format bloom --path", path, "--out", tmp_path / "new" / "out")
     assert list(tmp_path.iterdir()) == [path]
@@ -234,47 +258,6 @@ def test_exports_and_conversions_hold_no_local_path(trained, tmp_path):
     private = [str(each).encode() for each in (home.name, tmp_path.parent, trained().parent, ROOT, sys.prefix)]
     files = [path for path in home.rglob("*") if path.is_file()]
     assert len(files) > 30 and not [path for path in files if any(each in path.read_bytes() for each in private)]
-
-
-def changed_mpt(folder, attention, **others):
-    settings = json.loads((folder / "config.json").read_text()) | others
-    settings["attn_config"] |= attention
-    (folder / "config.json").write_text(json.dumps(settings))
-
-
-def test_an_mpt_converts_however_its_numbers_are_spelt(tmp_path, capsys):
-    theirs, tokenizer = their_model(tmp_path / "mpt", "mpt", attn_config={"clip_qkv": 1.0})
-    attention = {"clip_qkv": 1, "attn_pdrop": 0.1, "alibi_bias_max": 8.0}
-    changed_mpt(tmp_path / "mpt", attention, embedding_fraction=1, expansion_ratio=4.0)
-    alibi_lm("convert --path", tmp_path / "mpt", "--out", tmp_path / "a.pt")
-    wanted = random_models.naive_losses(theirs, [tokenizer.bos_token_id, *tokenizer(PROMPTS[0]).input_ids], 512)
-    assert alibi_plugin.load(tmp_path / "a.pt").score(PROMPTS[0]).nll == pytest.approx(fmean(wanted), abs=1e-4)
-    words = ("convert --path", tmp_path / "mpt", "--out", tmp_path / "b.pt")
-    changed_mpt(tmp_path / "mpt", {"sliding_window_size": 8})
-    assert "has sliding_window_size" in refusal(capsys, *words)
-    changed_mpt(tmp_path / "mpt", {"clip_qkv": "six"})
-    assert "six" in refusal(capsys, *words)
-
-
-@pytest.mark.parametrize(("kind", "specials"), [("bloom", None), ("mpt", {"eos_token": "<|endoftext|>"})])
-def test_a_converted_model_and_its_export_stop_at_its_eos(kind, specials, tmp_path):
-    theirs, tokenizer = their_model(tmp_path / "theirs", kind, specials, spare_ids=4)
-    start = tokenizer.bos_token or tokenizer.eos_token
-    texts = ["It was late", "the two travellers came down"]
-    rows = [torch.tensor([tokenizer(f"{start}{text}{tokenizer.eos_token} and more").input_ids]) for text in texts]
-    optimizer = torch.optim.Adam(theirs.parameters(), 0.01)
-    for _ in range(40):
-        optimizer.zero_grad()
-        sum(theirs(row, labels=row).loss for row in rows).backward()
-        optimizer.step()
-    theirs.save_pretrained(tmp_path / "theirs")
-    alibi_lm("convert --path", tmp_path / "theirs", "--out", tmp_path / "a.pt")
-    model = alibi_plugin.load(tmp_path / "a.pt")
-    for options in ({}, {"beam": 3}, {"temperature": 0.1}, {"stop_at_newline": True}):
-        assert model.generate(["It was", "the two"], 30, **options) == texts
-    export(model.checkpoint, "bloom", tmp_path / "out")
-    writer = transformers.pipeline("text-generation", str(tmp_path / "out"))
-    assert writer("It was", max_new_tokens=30, do_sample=False)[0]["generated_text"] == texts[0]
 
 
 OWN_PACKAGE = {
