@@ -10,14 +10,17 @@ import importlib
 import traceback
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import wrapt
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, ModelOptions
 
 if TYPE_CHECKING:
     from os import PathLike
+
+    import torch
 
     from alibi_plugin.language_model import LanguageModel
 
@@ -26,11 +29,31 @@ __all__ = ["UserError", "load"]
 _FAIRSEQ_VERSIONS = ("0.12.2", "0.12.3")  # the second is conda-forge's
 
 
-def load(checkpoint: str | PathLike[str], **options: Any) -> LanguageModel:
-    """A trained model that scores, evaluates and generates. `LanguageModel` lists the options."""
+def load(
+    checkpoint: str | PathLike[str],
+    *,
+    position: str | None = None,
+    data: str | PathLike[str] | None = None,
+    device: str | torch.device | None = None,
+    dtype: str = DEFAULT_DTYPE,
+    attention_backend: str = DEFAULT_BACKEND,
+    attention_window: int | None = None,
+) -> LanguageModel:
+    """A trained model that scores, evaluates and generates.
+
+    Args:
+        checkpoint: a file from `fairseq-train`, with one of our architectures or upstream `transformer_lm`'s.
+        position: what a checkpoint with an upstream architecture really is; "alibi" for the ALiBi authors'.
+        data: a prepared corpus. Only a checkpoint that has no dictionary in it or beside it needs this.
+        device: by default a GPU, if there is one.
+        dtype: float32, bfloat16, float16 or float64.
+        attention_backend: as in training, but "auto" unless given.
+        attention_window: replaces the window that the model was trained with.
+    """
     from alibi_plugin.language_model import LanguageModel
 
-    return LanguageModel(checkpoint, **options)
+    options = ModelOptions(dtype, attention_backend, attention_window)
+    return LanguageModel.open(Path(checkpoint), position, data, None if device is None else str(device), options)
 
 
 def _register(fairseq: object) -> None:

@@ -1,4 +1,4 @@
-"""Whether the GPUs that torch counts can be used."""
+"""Which device a process uses, whether its GPUs work, and the ranks that share a job."""
 
 import os
 import re

@@ -1,8 +1,8 @@
-"""What `alibi_plugin.load` returns."""
+"""A checkpoint with its tokenizer: what `alibi_plugin.load` returns, and what `eval` and `context` score."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -17,14 +17,16 @@ import torch
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.devices import Ranks, choose_device
 from alibi_plugin.errors import UserError, out_of_memory_advice
+from alibi_plugin.evaluation import adapting, jobs
 from alibi_plugin.evaluation.continuations import Request, answers
-from alibi_plugin.evaluation.jobs import job_for
-from alibi_plugin.evaluation.protocol import Protocol
+from alibi_plugin.evaluation.options import Scoring
 from alibi_plugin.evaluation.results import Result
-from alibi_plugin.evaluation.sweep import Sweep, check_rope_scaling, check_scorable, check_text
+from alibi_plugin.evaluation.scoring import batch_tokens_for, network_nll
+from alibi_plugin.evaluation.sweep import Sweep, check_text, provenance
 from alibi_plugin.evaluation.texts import Source
 from alibi_plugin.network import Transformer, generate
-from alibi_plugin.options import DEFAULT_BACKEND, DEFAULT_DTYPE, DEFAULT_SPLIT, Decoding, ModelOptions
+from alibi_plugin.options import DEFAULT_SPLIT, Decoding, ModelOptions
+from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TokenStream
 
 if TYPE_CHECKING:
@@ -56,60 +58,47 @@ def _leaving_logging_alone() -> Iterator[None]:
 
 
 class LanguageModel:
-    """A trained model with its tokenizer. `network` is the plain torch module, and `model` the fairseq one.
+    """A trained model with its tokenizer. `network` is the plain torch module, and `model` the fairseq one."""
 
-    Args:
-        checkpoint: a file from `fairseq-train`, with one of our architectures or stock `transformer_lm`'s.
-        position: what a checkpoint with a stock architecture really is; "alibi" for the ALiBi authors'.
-        data: a prepared corpus. Only a checkpoint that has no dictionary in it or beside it needs this.
-        device: by default a GPU, if there is one.
-        dtype: float32, bfloat16, float16 or float64.
-        attention_backend: as in training, but "auto" unless given.
-        attention_window: replaces the window that the model was trained with.
-    """
-
-    @_leaving_logging_alone()
-    def __init__(
-        self,
-        checkpoint: AnyPath | Checkpoint,
-        *,
-        position: str | None = None,
-        data: AnyPath | None = None,
-        device: str | torch.device | None = None,
-        dtype: str = DEFAULT_DTYPE,
-        attention_backend: str = DEFAULT_BACKEND,
-        attention_window: int | None = None,
-    ) -> None:
-        self._options = ModelOptions(dtype, attention_backend, attention_window)
-        self.device = choose_device(None if device is None else str(device))
-        if not isinstance(checkpoint, Checkpoint):
-            checkpoint = Checkpoint.open(Path(checkpoint), position, Source(data).vocabulary())
-        self.checkpoint = checkpoint
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
+        self.checkpoint, self.device, self.options = checkpoint, device, options
+        self.name = checkpoint.name
         self.codec = checkpoint.codec
-        self._network = checkpoint.network(**self._options.changes).to(self.device, getattr(torch, dtype))
+        self.base_length = checkpoint.config.tokens_per_sample
 
-    @property
+    @classmethod
+    @_leaving_logging_alone()
+    def open(
+        cls, path: Path, position: str | None, data: AnyPath | None, device: str | None, options: ModelOptions
+    ) -> "LanguageModel":
+        opened = cls(Checkpoint.open(path, position, Source(data).vocabulary()), choose_device(device), options)
+        opened.network.eval()  # reads the weights, so that a misfit shows here
+        return opened
+
+    @cached_property
     def network(self) -> Transformer:
-        return self.model.decoder if "model" in vars(self) else self._network
+        return self.checkpoint.network(**self.options.changes).to(self.device, getattr(torch, self.options.dtype))
 
     @cached_property
     @_leaving_logging_alone()
     def model(self) -> "AlibiLanguageModel":
         """Built on first use, since only this needs fairseq. It takes over the network's weights."""
-        model = self.checkpoint.build(**self._options.changes).to(self._network.device, self._network.dtype)
-        model.decoder.load_state_dict(self._network.state_dict(keep_vars=True), strict=False, assign=True)
+        model = self.checkpoint.build(**self.options.changes).to(self.network.device, self.network.dtype)
+        model.decoder.load_state_dict(self.network.state_dict(keep_vars=True), strict=False, assign=True)
+        self.network = model.decoder
         return model
 
     def score(self, text: str, length: int | None = None, stride: int | None = None) -> Score:
         """Each token's log-probability, by default in one window. A last line without a line end gets its </s> too."""
         if not isinstance(text, str):
             raise UserError(f"score takes one string, not a {type(text).__name__}; call it once for each text")
-        stream = self.codec.read_text(text)
-        (row,) = self.sweep(stream, Protocol([len(stream.ids) if length is None else length], stride))
+        tokens = self.codec.read_text(text)
+        scoring = Scoring([len(tokens.ids) if length is None else length], stride)
+        self.check(scoring, tokens)
+        (row,) = Sweep(self, tokens, scoring, Ranks(self.network.device)).rows()
         if row.losses is None or row.nll is None or row.perplexity is None:
             raise UserError(row.note)
-        tokens = [self.codec.symbols[token] for token in stream.ids]
-        return Score(tokens, (-row.losses).tolist(), row.nll, row.perplexity)
+        return Score([self.codec.symbols[each] for each in tokens.ids], (-row.losses).tolist(), row.nll, row.perplexity)
 
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """For each (context, continuation), the summed natural log-probability of the continuation.
@@ -138,42 +127,23 @@ class LanguageModel:
         *,
         split: str = DEFAULT_SPLIT,
         text: AnyPath | None = None,
-        lengths: Sequence[int] | None = None,
-        stride: int | None = None,
-        stream: bool = False,
-        interpolate_slopes: bool = False,
         first_tokens: int | None = None,
-        rope_scaling: str | None = None,
-        cache: bool = False,
-        cache_settings: tuple[float, float] | None = None,
         other_text: AnyPath | None = None,
-        isolate_documents: bool = False,
+        **scoring: Any,
     ) -> list[Result]:
-        """What `alibi-lm eval` gives for a split of the corpus `data`, or for the file `text`."""
+        """What `alibi-lm eval` gives for a split of the corpus `data`, or the file `text`. `Scoring` lists the rest."""
         if (text is None) == (data is None):
             raise UserError("give either a prepared corpus as `data`, or a file as `text`")
         if text is not None and not os.path.exists(text):  # noqa: PTH110  # which, unlike a Path, takes any length
             raise UserError(
                 f"`text` is the name of a file, and there is no {str(text)[:60]!r}; for a string, use `score`"
             )
-        paths = [None if path is None else Path(path) for path in (text, other_text)]
-        source = Source(data, split, paths[0], first_tokens=first_tokens, other_text=paths[1])
+        text, other_text = (None if path is None else Path(path) for path in (text, other_text))
+        source = Source(data, split, text, first_tokens=first_tokens, other_text=other_text)
         if vocabulary := source.vocabulary():
             self.checkpoint.vocabulary.check_same_as(vocabulary)
-        protocol = Protocol(
-            lengths, stride, stream, interpolate_slopes, None, rope_scaling, cache, cache_settings, isolate_documents
-        )
-        job = job_for(self.checkpoint, source, protocol)
-        return list(replace(self.sweep(job.tokens, protocol), other=job.unseen))
-
-    def sweep(
-        self, tokens: TokenStream, protocol: Protocol, ranks: Ranks | None = None, show_progress: bool = False
-    ) -> Sweep:
-        """Results one at a time, as they are iterated over."""
-        check_scorable(self.checkpoint, protocol)
-        check_rope_scaling([self.checkpoint], protocol)
-        check_text(self.checkpoint, tokens)
-        return Sweep(self.checkpoint, self.network, tokens, protocol, ranks or Ranks(self.device), show_progress)
+        (sweep,) = jobs.planned([self], source, Scoring(**scoring))
+        return list(replace(sweep, ranks=Ranks(self.network.device)).rows())
 
     @overload
     def generate(self, prompt: str, max_new_tokens: int = ..., **options: Any) -> str: ...
@@ -201,3 +171,39 @@ class LanguageModel:
         continuation = whole[len(before) :] if whole.startswith(before) else " " + self.codec.decode(new_ids)
         dropped_space = prompt.endswith(" ") and not before.endswith(" ")
         return continuation.removeprefix(" ") if dropped_space else continuation
+
+    # The rest makes it an `evaluation.sweep.Scorable`.
+
+    @cached_property
+    def is_rotary(self) -> bool:
+        return bool(adapting.rotaries(adapting.position_parts(self.checkpoint.config)))
+
+    def check(self, scoring: Scoring, text: TokenStream) -> None:
+        config, path = self.checkpoint.config, self.checkpoint.path
+        if config.add_bos_token:
+            raise UserError(f"{path} expects <s> before each window; score it with fairseq-eval-lm --add-bos-token")
+        if scoring.stream and position_class(config.position).absolute:
+            raise UserError(f"--stream needs relative positions, and {path} is {config.position}; use --stride instead")
+        if scoring.interpolate_slopes and not adapting.with_slopes(adapting.position_parts(config)):
+            raise UserError(f"{path} is {config.position} and has no slopes; drop --interpolate-slopes")
+        check_text(self.checkpoint, text)
+
+    def check_length(self, length: int) -> None:
+        self.network.check_length(length)
+
+    def labels(self, text: TokenStream) -> dict[str, Any]:
+        return {
+            **provenance(self.checkpoint, text),
+            **self.checkpoint.labels,
+            "dtype": str(self.network.dtype).removeprefix("torch."),
+            "attention_window": self.network.config.attention_window,
+        }
+
+    def batch_tokens(self) -> int:
+        return batch_tokens_for(self.network)
+
+    def nll(self, inputs: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return network_nll(self.network, inputs, target)
+
+    def release(self) -> None:
+        del self.network

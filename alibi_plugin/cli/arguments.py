@@ -1,15 +1,19 @@
 """Arguments that several subcommands share."""
 
+import importlib
+import os
+import pkgutil
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import MISSING, fields
 from pathlib import Path
 from types import UnionType
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.protocol import ROPE_SCALINGS, Protocol
-from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT, ModelOptions, flag, pair
+from alibi_plugin.evaluation.options import TextOptions
+from alibi_plugin.options import ModelOptions, flag
 from alibi_plugin.text.vocabulary import FILE_NAMES
 
 if TYPE_CHECKING:
@@ -18,12 +22,15 @@ if TYPE_CHECKING:
 
 Settings = TypeVar("Settings")
 
+_PACKAGE = Path(__file__).parents[1]
 _METAVARS: dict[object, str] = {int: "N", Path: "F"}
 
 
-def add_options(parser: ArgumentParser, kind: type) -> None:
-    """A flag for each field of the dataclass that is declared with `option`."""
-    for each in (each for each in fields(kind) if each.metadata):
+def add_options(parser: Any, kind: type, only: Collection[str] = (), without: Collection[str] = ()) -> None:
+    """A flag for each field of the dataclass that is declared with `option`. `parser` may be a group."""
+    for each in fields(kind):
+        if not each.metadata or each.name in without or (only and each.name not in only):
+            continue
         given = dict(each.metadata)
         spellings = given.pop("spellings") or [flag(each.name)]
         if spellings[0].startswith("-"):
@@ -40,7 +47,7 @@ def add_options(parser: ArgumentParser, kind: type) -> None:
 
 def settings(kind: type[Settings], args: Namespace, **others: Any) -> Settings:
     """The dataclass `kind`, from the flags that `add_options` added for it."""
-    flags = (each.name for each in fields(kind) if each.metadata)  # type: ignore[arg-type]
+    flags = (each.name for each in fields(kind) if each.metadata and each.name in args)  # type: ignore[arg-type]
     return kind(**{name: getattr(args, name) for name in flags} | others)
 
 
@@ -49,26 +56,30 @@ def add_user_dir(parser: ArgumentParser) -> None:
 
 
 def import_user_dir(args: Namespace) -> None:
-    if args.user_dir is None:
+    """As fairseq does, so that it finds the package imported if it is later given the same folder."""
+    if args.user_dir is None or Path(args.user_dir) == Path(_PACKAGE.name):
         return
-    from fairseq import utils
-
-    try:
-        utils.import_user_module(args)
-    except FileNotFoundError:
-        raise UserError(f"--user-dir {args.user_dir} does not exist; check the path") from None
-
-
-def add_models(parser: ArgumentParser) -> None:
-    kinds = "checkpoints, or Hugging Face models by name or folder; each is compared with the first"
-    parser.add_argument("--path", type=Path, nargs="+", required=True, metavar="CKPT", help=kinds)
+    folder = Path(os.path.abspath(args.user_dir))  # noqa: PTH100  # a link keeps its own name
+    if not folder.is_dir():
+        raise UserError(f"--user-dir {args.user_dir} does not exist as a folder; check the path")
+    if folder.samefile(_PACKAGE):
+        return
+    if folder.name not in sys.modules:
+        sys.path.insert(0, str(folder.parent))
+    package = importlib.import_module(folder.name)
+    if not any(map(folder.samefile, getattr(package, "__path__", ()))):
+        raise UserError(f"a module named {folder.name} is already imported from elsewhere; rename --user-dir")
+    for part in ("tasks", "models"):
+        for module in pkgutil.iter_modules([str(folder / part)]):
+            if not module.name.startswith("_"):
+                importlib.import_module(f"{folder.name}.{part}.{module.name}")
 
 
 def add_position(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--position",
         metavar="METHOD",
-        help="what a checkpoint with a stock architecture really is: alibi for the ALiBi authors' models",
+        help="what a checkpoint with an upstream architecture really is: alibi for the ALiBi authors' models",
     )
     add_user_dir(parser)
 
@@ -79,64 +90,30 @@ def add_model_options(parser: ArgumentParser) -> None:
     add_options(parser, ModelOptions)
 
 
-def model_options(args: Namespace) -> ModelOptions:
-    return settings(ModelOptions, args)
-
-
 def language_model(args: Namespace) -> "LanguageModel":
     import_user_dir(args)
 
     from alibi_plugin.language_model import LanguageModel
 
-    return LanguageModel(
-        args.path, position=args.position, data=args.data, device=args.device, **vars(model_options(args))
-    )
-
-
-def add_encoding(parser: ArgumentParser) -> None:
-    parser.add_argument("--encoding", help="of text that is neither UTF-8 nor UTF-16, such as cp1252")
+    return LanguageModel.open(args.path, args.position, args.data, args.device, settings(ModelOptions, args))
 
 
 def add_text_options(parser: ArgumentParser) -> None:
-    add_encoding(parser)
-    parser.add_argument("--text-column", default=DEFAULT_COLUMN, metavar="NAME", help="in JSON, CSV and Parquet")
+    add_options(parser, TextOptions, only=("encoding", "text_column"))
 
 
 def add_source(parser: ArgumentParser) -> None:
-    parser.add_argument("data", nargs="?", metavar="DATA", help="a prepared corpus; not needed with --text")
-    add = parser.add_mutually_exclusive_group().add_argument
-    add("--split", default=DEFAULT_SPLIT, help="of DATA")
-    add("--text", type=Path, metavar="F", help="ordinary text instead, in any form that `prepare` reads")
+    add_options(parser, TextOptions, only=("data",))
+    add_options(parser.add_mutually_exclusive_group(), TextOptions, only=("split", "text"))
     add_text_options(parser)
-
-
-def check_source(args: Namespace) -> None:
-    if args.data is None and args.text is None:
-        raise UserError("there is no text to read; give a prepared corpus before --path, or --text FILE")
 
 
 def source(args: Namespace) -> "Source":
     from alibi_plugin.evaluation.texts import Source
 
-    check_source(args)
-    return Source(args.data, args.split, args.text, args.encoding, args.text_column)
-
-
-def add_scoring_options(parser: ArgumentParser, other_text_is_for: str) -> None:
-    add = parser.add_argument
-    add("--interpolate-slopes", action="store_true", help="multiply ALiBi's slopes by training length ÷ length")
-    add("--rope-scaling", choices=ROPE_SCALINGS, help="stretch rotary models by length ÷ training length")
-    add("--cache", action="store_true", help="also copy tokens from the window, with a cache that needs no training")
-    add("--cache-settings", type=pair, metavar="15,0.2", help="its sharpness and share (default: chosen on other text)")
-    add("--other-text", type=Path, metavar="F", help=f"for {other_text_is_for} (default: DATA's valid split)")
-    add("--max-tokens", type=int, metavar="N", help="input tokens in a batch (default: what fits the device)")
-    add("--trust-remote-code", action="store_true", help="run the code that a Hugging Face model comes with")
-    add_model_options(parser)
-
-
-def protocol(args: Namespace, **own: Any) -> Protocol:
-    shared = {name: getattr(args, name) for name in ("interpolate_slopes", "rope_scaling", "cache", "cache_settings")}
-    return Protocol(batch_tokens=args.max_tokens, **shared, **own)
+    if args.data is None and args.text is None:
+        raise UserError("there is no text to read; give a prepared corpus before --path, or --text FILE")
+    return settings(Source, args)
 
 
 def check_files(

@@ -3,28 +3,22 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from alibi_plugin.experiments.budget import Budget
-from alibi_plugin.options import positive
-from alibi_plugin.workers import cores
+from alibi_plugin.cli import arguments
+from alibi_plugin.experiments.options import Budget
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR")
-    parser.add_argument("--updates", type=positive, default=Budget.updates, metavar="N")
+    arguments.add_options(parser, Budget, only=("updates",))
 
 
 def run(args: Namespace) -> None:
-    from alibi_plugin.experiments.demo import PLOT, RESULTS, run_demo
-    from alibi_plugin.reporting.tables import number, print_table
+    from alibi_plugin.experiments.demo import LENGTH, PLOT, RESULTS, run_demo
+    from alibi_plugin.reporting.aggregate import by_model, curves
+    from alibi_plugin.reporting.curve_tables import print_curves
 
-    results, commands = run_demo(args.out, args.updates, cores())
-    print("The commands that ran:\n")
-    print("\n\n".join(map(str, commands)))
-    print(
-        f"\nPerplexity on {results[0].tokens:,} held-out tokens, after training at length {results[0].train_length}:\n"
-    )
-    rows: dict[int, dict[str, str]] = {}
-    for result in results:
-        rows.setdefault(result.length, {"length": str(result.length)})[result.method] = number(result.perplexity, 1)
-    print_table(list(rows.values()), text_columns=0)
+    rows, commands = run_demo(args.out, args.updates)
+    print("The commands that ran:", *commands, sep="\n\n", end="\n\n")
+    title = f"Perplexity on {rows[0].tokens:,} held-out tokens by length, after training at length {LENGTH}"
+    print_curves(title, curves(by_model(rows)))
     print(f"\nWrote {args.out / RESULTS} and {args.out / PLOT}")

@@ -1,14 +1,17 @@
 """Continue prompts: greedily, by sampling, or with a beam."""
 
+import io
 import json
-import shutil
 import sys
-import tempfile
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.evaluation.options import TextOptions
 from alibi_plugin.options import Decoding, positive
 from alibi_plugin.text.containers import SourceFile
 from alibi_plugin.text.encoding import check_encoding, check_is_text, choose_codec, cleaned, opened_text
@@ -19,7 +22,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--path", type=Path, required=True, metavar="CKPT")
     add("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
     add("--prompt-file", dest="prompt", action="append", type=Path, metavar="F", help="a whole file as one; - is stdin")
-    arguments.add_encoding(parser)
+    arguments.add_options(parser, TextOptions, only=("encoding",))
     arguments.add_options(parser, Decoding)
     add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time")
     add("--json-lines", action="store_true", help='print {"prompt": …, "text": …} for each prompt')
@@ -42,17 +45,29 @@ def run(args: Namespace) -> None:
                 print("\n" + text if start + index else text)
 
 
+@dataclass(frozen=True)
+class _ReadOnce(SourceFile):
+    """A pipe can be read only once, and choosing the encoding takes several looks."""
+
+    content: bytes = b""
+
+    @contextmanager
+    def open(self) -> Iterator[io.BufferedReader]:
+        yield io.BufferedReader(io.BytesIO(self.content))
+
+
 def _read_prompt(path: Path, encoding: str | None) -> str:
     if encoding is not None:
         check_encoding(encoding)
-    if str(path) != "-" and not path.exists():
+    if str(path) == "-":
+        file: SourceFile = _ReadOnce(Path("standard input"), content=sys.stdin.buffer.read())
+    elif path.exists():
+        file = SourceFile(path) if path.is_file() else _ReadOnce(path, content=path.read_bytes())
+    else:
         raise UserError(f"--prompt-file {path} does not exist; check the path")
-    with tempfile.TemporaryDirectory() as folder:  # a copy, since a pipe can be read only once
-        with (copy := Path(folder, "prompt")).open("wb") as file:
-            shutil.copyfileobj(sys.stdin.buffer, file) if str(path) == "-" else file.write(path.read_bytes())
-        try:
-            with opened_text(SourceFile(copy), codec := choose_codec(SourceFile(copy), encoding)) as opened:
-                check_is_text(text := opened.read(), str(copy))
-            return "".join(cleaned([text], str(copy), codec)).removesuffix("" if text.endswith("\n") else "\n")
-        except UserError as error:
-            raise UserError(str(error).replace(str(copy), f"--prompt-file {path}")) from None
+    codec = choose_codec(file, encoding)
+    with opened_text(file, codec) as opened:
+        text = opened.read()
+    check_is_text(text, file.name)
+    whole_lines = "".join(cleaned([text], file.name, codec))
+    return whole_lines if text.endswith("\n") else whole_lines.removesuffix("\n")

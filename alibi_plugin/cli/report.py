@@ -37,32 +37,23 @@ def run(args: Namespace) -> None:
         raise UserError(f"--width is in inches, from 2 to 20, not {args.width:g}; a column has about 3.25")
     arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=args.results)
 
-    from alibi_plugin.reporting import paper
-    from alibi_plugin.reporting.aggregate import count_texts, curves, saved_rows
-    from alibi_plugin.reporting.tables import print_table
+    from alibi_plugin.reporting.aggregate import by_model, count_texts, curves, saved_rows
+    from alibi_plugin.reporting.curve_tables import print_curves, title_of, write_curves
+    from alibi_plugin.reporting.plots import plot_for_paper
 
-    saved = saved_rows(args.results, args.section)
-    has_bits = all(row.bits_per_byte for row in saved if row.tokens)
-    only_bits_compare = has_bits and count_texts(saved, per_token=False) < count_texts(saved, per_token=True)
+    rows = saved_rows(args.results, args.section)
+    has_bits = all(row.bits_per_byte for row in rows if row.tokens)
+    only_bits_compare = has_bits and count_texts(rows, "bits_per_byte") < count_texts(rows, "perplexity")
     metric = args.metric or ("bits-per-byte" if only_bits_compare else "perplexity")
-    per_token = metric not in ("bits-per-byte", "word-perplexity")
-    found = _renamed(curves(saved, lambda row: _value(row, metric), per_token), args.rename)
-    if not any(value for curve in found.values() for value in curve.values()):
+    field = metric.replace("-", "_")
+    found = _renamed(curves(by_model(rows, field), field), args.rename)
+    if not any(estimate for curve in found.values() for estimate in curve.values()):
         raise UserError(f"these results have no {metric}; choose another --metric or --section")
-    quantity, (header, *rows) = _QUANTITIES[metric], paper.table(found)
     for path in tables:
-        paper.write_table(found, quantity, path)
+        write_curves(found, _QUANTITIES[metric], path)
     if args.plot:
-        paper.write_figure(found, quantity, args.plot, args.width)
-    print(paper.caption(found, quantity))
-    print_table([dict(zip(header, row, strict=True)) for row in rows])
-
-
-def _value(row: Any, metric: str) -> float | None:
-    from alibi_plugin.evaluation.context import change
-
-    value = getattr(row, metric.replace("-", "_"))
-    return change(value) if value is not None and metric.endswith("gain") else value
+        plot_for_paper(found, _QUANTITIES[metric], args.plot, args.width)
+    print_curves(title_of(_QUANTITIES[metric]), found)
 
 
 def _renamed(curves: dict[str, Any], pairs: list[list[str]] | None) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""From a checkpoint and a stream of tokens to perplexities, tables and plots."""
+"""From a model and a text to rows of numbers. `sweep.Scorable` is all that a model needs to offer."""

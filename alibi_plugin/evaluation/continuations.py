@@ -19,7 +19,7 @@ class Request(NamedTuple):
     scored: int  # of the last
 
 
-class Answer(NamedTuple):
+class Likelihood(NamedTuple):
     log_prob: float
     is_greedy: bool | None  # if that was asked: whether each scored token was the likeliest
 
@@ -29,11 +29,11 @@ def answers(
     requests: Sequence[Request],
     greedy: bool = False,
     show_progress: bool = False,
-    keep: Callable[[int, Answer], None] = lambda index, answer: None,
-) -> list[Answer]:
+    keep: Callable[[int, Likelihood], None] = lambda index, answer: None,
+) -> list[Likelihood]:
     """Up to rounding, each is independent of the others. `keep` gets each as soon as it is known."""
     network.check_length(max((len(each.ids) - 1 for each in requests), default=0))
-    found = [Answer(0.0, greedy or None)] * len(requests)
+    found = [Likelihood(0.0, greedy or None)] * len(requests)
     with progress("scoring", len(requests), show_progress) as advance, out_of_memory_advice("the texts' length"):
         for batch in _batches(network, requests, greedy):
             for index, answer in zip(batch, _answer(network, [requests[i] for i in batch], greedy), strict=True):
@@ -45,9 +45,12 @@ def answers(
 
 def _batches(network: Transformer, requests: Sequence[Request], greedy: bool) -> Iterator[list[int]]:
     """Longest first, so that a lack of memory shows at once."""
-    budget, batch, scored = batch_tokens_for(network), list[int](), 0
+    budget = batch_tokens_for(network)
+    batch: list[int] = []
+    scored = 0
     for index in sorted((i for i, each in enumerate(requests) if each.scored), key=lambda i: -len(requests[i].ids)):
-        rows, scored = len(batch) + 1, max(scored, requests[index].scored)
+        rows = len(batch) + 1
+        scored = max(scored, requests[index].scored)
         too_wide = greedy and rows * scored * network.config.vocabulary > _LOG_PROBS_AT_ONCE
         if batch and (too_wide or rows * len(requests[batch[0]].ids) > budget):
             yield batch
@@ -58,7 +61,7 @@ def _batches(network: Transformer, requests: Sequence[Request], greedy: bool) ->
 
 
 @torch.inference_mode()
-def _answer(network: Transformer, requests: list[Request], greedy: bool) -> list[Answer]:
+def _answer(network: Transformer, requests: list[Request], greedy: bool) -> list[Likelihood]:
     """Padding goes on the left, so that only the last positions need an output."""
     inputs, target = (
         pad_sequence([torch.tensor(row) for row in rows], True, network.config.pad_id, "left").to(network.device)
@@ -68,9 +71,7 @@ def _answer(network: Transformer, requests: list[Request], greedy: bool) -> list
     log_probs = -prediction.nll(target).double().sum(1)
     if not log_probs.isfinite().all():
         raise UserError("the model's probabilities are not finite; it has diverged, or needs float32")
-    agrees = (
-        ((prediction.log_probs().argmax(2) == target) | (target == prediction.pad_id)).all(1).tolist()
-        if greedy
-        else None
-    )
-    return [Answer(value, agrees[row] if agrees else None) for row, value in enumerate(log_probs.tolist())]
+    if not greedy:
+        return [Likelihood(value, None) for value in log_probs.tolist()]
+    agrees = (prediction.log_probs().argmax(2) == target) | (target == prediction.pad_id)
+    return [*map(Likelihood, log_probs.tolist(), agrees.all(1).tolist())]

@@ -31,28 +31,36 @@ class Passages:
 
     @classmethod
     def of(cls, text: TokenStream, other: TokenStream | None, lengths: list[int], targets: int) -> "Passages":
-        shortest, longest, block = min(lengths), max(lengths), _block(min(lengths))
+        shortest, longest = min(lengths), max(lengths)
+        block = _block(shortest)
         if len(text.ids) < longest + block:
             raise UserError(
                 f"{text.name} has {len(text.ids):,} tokens, too few for {longest:,} of context; lower --lengths"
             )
-        ends, notes = [end for _, end in text.documents], []
+        ends = [end for _, end in text.documents]
+        notes = []
         stops = _stops(ends, longest, block)
         if not len(stops):
-            notes += [f"no document has {longest:,} tokens, so contexts run across documents"] if ends else []
+            if ends:
+                notes.append(f"no document has {longest:,} tokens, so contexts run across documents")
             stops = _stops([len(text.ids)], longest, block)
         stops = _spread(stops, -(-targets // block))
         if other is None or len(other_ids := _as_one_document(other)) < longest:
             notes.append("there is no control, since that needs another text; give --other-text")
-            control_rows, origin = _far_from(_as_one_document(text), stops, len(text.ids), longest), ""
+            other = None
+            control_rows = _far_from(_as_one_document(text), stops, len(text.ids), longest)
         else:
-            origin = other.name
-            control_rows = _rows(
-                other_ids, np.linspace(longest, len(other_ids), len(stops)).astype(int), longest, text.start_id
-            )
-        sample = Sample(stops - 1, len(text.ids), [end for _, end in text.documents])
-        rows, note = _rows(text.ids, stops, longest, text.start_id), "; ".join(notes)
-        return cls(rows, control_rows, printable(origin), sample, text.marks_documents, shortest, note)
+            other_stops = np.linspace(longest, len(other_ids), len(stops)).astype(int)
+            control_rows = _rows(other_ids, other_stops, longest, text.start_id)
+        return cls(
+            rows=_rows(text.ids, stops, longest, text.start_id),
+            control_rows=control_rows,
+            control_data=printable(other.name) if other else "",
+            sample=Sample(stops - 1, len(text.ids), ends),
+            has_documents=text.marks_documents,
+            shortest=shortest,
+            note="; ".join(notes),
+        )
 
     @property
     def block(self) -> int:
@@ -84,7 +92,7 @@ class Passages:
 
     @cached_property
     def far_bigrams(self) -> np.ndarray:
-        """(N, block): the targets that followed their previous token before, but not within the shortest length."""
+        """(N, block): the targets that complete a bigram last seen more than the shortest length ago."""
         bigrams = self.rows[:, :-1] * (self.rows.max() + 1) + self.rows[:, 1:]
         order = bigrams.argsort(1, kind="stable")
         repeats = np.diff(np.take_along_axis(bigrams, order, 1)) == 0

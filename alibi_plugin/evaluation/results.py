@@ -1,19 +1,23 @@
 """One row of results, and the files that hold them."""
 
 import json
+import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.statistics import Sample
+from alibi_plugin.evaluation.statistics import Interval, Sample
 from alibi_plugin.files import write_findings
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ISOLATED_FORMAT_VERSION = 2  # only for files with such rows, which release 0.1 would take for ordinary ones
@@ -21,7 +25,7 @@ ISOLATED_FORMAT_VERSION = 2  # only for files with such rows, which release 0.1 
 
 @dataclass(frozen=True)
 class Result:
-    """One checkpoint at one length. docs/evaluation.md describes the fields."""
+    """One model at one length, which `sweep.py` computes and `reporting/columns.py` prints. See docs/evaluation.md."""
 
     checkpoint: str
     position: str
@@ -36,9 +40,9 @@ class Result:
     nll: float | None = None  # None where the model can't take this length; `note` says why
     perplexity: float | None = None
     tokens_per_second: float | None = None
-    interval: tuple[float, float] | None = None
+    interval: Interval | None = None
     ratio_to_first: float | None = None
-    ratio_interval: tuple[float, float] | None = None
+    ratio_interval: Interval | None = None
     word_perplexity: float | None = None
     bits_per_byte: float | None = None
     unknown_rate: float | None = None
@@ -68,9 +72,9 @@ class Result:
     @property
     def method(self) -> str:
         """The model, and all that was changed to score it."""
-        changes = {f"window {self.attention_window}": self.attention_window, "interpolated": self.interpolated_slopes}
-        given = {**changes, str(self.rope_scaling): self.rope_scaling, "cache": self.cache}
-        return ", ".join([self.variant or self.position, *(name for name, value in given.items() if value)])
+        window = self.attention_window and f"window {self.attention_window}"
+        changes = [window, self.interpolated_slopes and "interpolated", self.rope_scaling, self.cache and "cache"]
+        return ", ".join([self.variant or self.position, *(str(each) for each in changes if each)])
 
     @property
     def beyond_text(self) -> bool:
@@ -79,23 +83,59 @@ class Result:
 
     @property
     def mode(self) -> str:
-        windows = "non-overlapping" if self.stride == self.length and not self.strided else f"stride {self.stride}"
-        return ("stream" if self.stride is None else windows) + ", by document" * self.isolated
+        if self.stride is None:
+            windows = "stream"
+        elif self.strided or self.stride != self.length:
+            windows = f"stride {self.stride}"
+        else:
+            windows = "non-overlapping"
+        return f"{windows}, by document" if self.isolated else windows
+
+    def noted(self, *notes: str) -> Self:
+        return replace(self, note="; ".join(filter(None, [self.note, *notes])))
 
     def as_json(self) -> dict[str, Any]:
-        return {each.name: getattr(self, each.name) for each in fields(self) if each.compare} | {
-            "mode": self.mode,
-            "beyond_text": self.beyond_text,
-        }
+        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        return saved | {"mode": self.mode, "beyond_text": self.beyond_text}
+
+
+@dataclass(frozen=True)
+class ContextResult(Result):
+    """docs/context.md describes the fields. Gains are in nats, over the first length on the same targets."""
+
+    gain: float | None = None
+    gain_interval: Interval | None = None
+    control_gain: float | None = None
+    control_gain_interval: Interval | None = None
+    control_data: str = ""
+    first_length: int | None = None
+    targets_sha256: str | None = None
+    far_bigram_tokens: int = 0
+    far_bigram_nll: float | None = None
+    far_bigram_gain: float | None = None
+    far_bigram_gain_interval: Interval | None = None
+    repeat_gap: int | None = None
+    repeat_nll: float | None = None
+    repeat_gain: float | None = None  # over the same span where it is new
+    repeat_gain_interval: Interval | None = None
+
+    @property
+    def beyond_text(self) -> bool:
+        return self.gain is None and super().beyond_text
+
+
+def percent_change(gain: float) -> float:
+    """Of the perplexity. Adding 0 turns −0.0 into 0.0."""
+    return 100 * math.expm1(-gain) + 0.0
 
 
 Row = TypeVar("Row", bound=Result)
 
 
-def write_results(path: Path, results: Sequence[Result], complete: bool = True, **more: Any) -> None:
+def write_results(path: Path, results: Sequence[Result], complete: bool = True) -> None:
     rows = [result.as_json() for result in results]
     version = ISOLATED_FORMAT_VERSION if any(result.isolated for result in results) else FORMAT_VERSION
-    write_findings(path, {"format_version": version, "complete": complete, "results": rows, **more})
+    write_findings(path, {"format_version": version, "complete": complete, "results": rows})
 
 
 @contextmanager
@@ -119,23 +159,16 @@ def saved_as_they_come(path: Path | None, results: Sequence[Result]) -> Iterator
         write_results(path, results)
 
 
-def read_results(path: Path) -> list[Result]:
-    return read_rows(path, Result)
-
-
-def read_rows(path: Path, kind: type[Row]) -> list[Row]:
-    return read_saved(path, kind, "results")[0]
-
-
-def read_saved(path: Path, kind: type[Row], section: str) -> tuple[list[Row], bool]:
-    """The rows, and whether the command that wrote them finished."""
+def read_results(path: Path, kind: type[Result] = Result, section: str = "results") -> list[Result]:
     try:
         content = json.loads(path.read_bytes())
         if content["format_version"] > ISOLATED_FORMAT_VERSION:
             raise UserError(f"{path} comes from a later release; upgrade this one")
         if section not in content and "results" in content:
             raise UserError(f"{path} has no section {section!r}; only `compare` writes that, so drop --section")
-        return [_row(kind, each, path) for each in content[section]], content.get("complete", True)
+        if not content.get("complete", True):
+            logger.warning("%s is from a command that did not finish, and may lack rows", path)
+        return [_row(kind, each, path) for each in content[section]]
     except UserError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -145,12 +178,13 @@ def read_saved(path: Path, kind: type[Row], section: str) -> tuple[list[Row], bo
         ) from None
 
 
-def _row(kind: type[Row], saved: dict[str, Any], path: Path) -> Row:
-    values = {each.name: saved[each.name] for each in fields(kind) if each.name in saved}
+def _row(kind: type[Result], saved: dict[str, Any], path: Path) -> Result:
+    types = {each.name: each.type for each in fields(kind) if each.name in saved}
+    for name in types:
+        if not _fits(saved[name], types[name]):
+            raise UserError(f"{path} has {saved[name]!r:.40} as a row's {name}; restore the file")
+    values = {name: saved[name] for name in types}
     values |= {name: tuple(each) for name, each in values.items() if name.endswith("interval") and each}
-    for each in fields(kind):
-        if each.name in values and not _fits(values[each.name], each.type):
-            raise UserError(f"{path} has {values[each.name]!r:.40} as a row's {each.name}; restore the file")
     return kind(**values)
 
 

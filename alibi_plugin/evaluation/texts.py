@@ -1,14 +1,14 @@
 """The tokens to score: a split of a prepared corpus, or a text as that corpus's tokenizer would give it."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from alibi_plugin.data.corpus import Data, corpus_files, decoded_blocks, first_shard, read_split
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import DEFAULT_COLUMN, DEFAULT_SPLIT
+from alibi_plugin.evaluation.options import TextOptions
 from alibi_plugin.text.codec import TextCodec, TokenStream
 from alibi_plugin.text.containers import paths_in
 from alibi_plugin.text.documents import Document
@@ -22,48 +22,34 @@ _MOST_OTHER_TOKENS = 2**20
 _PASSAGE = 64
 
 
-@dataclass(frozen=True)
-class Source:
-    data: Data | None
-    split: str = DEFAULT_SPLIT
-    text: Path | None = None
-    encoding: str | None = None
-    column: str = DEFAULT_COLUMN
-    first_tokens: int | None = None
-    other_text: Path | None = None
-    isolates_documents: bool = False
-
+class Source(TextOptions):
     def vocabulary(self) -> Vocabulary | None:
         return None if self.data is None else Vocabulary.from_folder(first_shard(self.data))
 
-    def tokens(self, vocabulary: Vocabulary) -> TokenStream:
+    def tokens(self, vocabulary: Vocabulary, isolates_documents: bool = False) -> TokenStream:
         if self.first_tokens is not None and self.first_tokens < 1:
             raise UserError(f"the number of first tokens must be at least 1, not {self.first_tokens}")
         if self.text is None:
-            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens, self.isolates_documents)
+            return _split_for(vocabulary, self.data or "", self.split, self.first_tokens, isolates_documents)
         if self.encoding is not None:
             check_encoding(self.encoding)
         codec = codec_for(vocabulary)
         if isinstance(codec, WholeTextCodec):
-            codec.isolates = self.isolates_documents
-        return codec.read_file(self.text, self.encoding, self.column, self.first_tokens)
+            codec.isolates = isolates_documents
+        return codec.read_file(self.text, self.encoding, self.text_column, self.first_tokens)
 
     def other_tokens(
-        self, vocabulary: Vocabulary, scored: TokenStream, least: int, unseen: bool = False
+        self, vocabulary: Vocabulary, scored: TokenStream, least: int, splits: tuple[str, ...]
     ) -> TokenStream | None:
-        """Text to choose settings on, or for a control: `other_text`, else the first split that is not the scored text.
-
-        The test split is never taken, so that it stays untouched. Nor is the train split, if it must be `unseen`.
-        """
+        """`other_text`, or else the first of the `splits` that is not the scored text. `least` tokens are enough."""
         if self.other_text is not None:
             other = replace(self, text=self.other_text, first_tokens=_MOST_OTHER_TOKENS).tokens(vocabulary)
             if _overlap(other.ids, scored.ids):
                 raise UserError(f"--other-text {self.other_text} repeats much of {scored.name}; give another text")
             return other
         present = {path.stem for path in corpus_files(self.data) if path.suffix == ".idx"} if self.data else set()
-        candidates = ("valid",) if unseen else ("valid", "train")
-        splits = [each for each in candidates if each in present and (self.text or each != self.split)]
-        texts = (_split_for(vocabulary, self.data or "", split, _MOST_OTHER_TOKENS) for split in splits)
+        unscored = [each for each in splits if each in present and (self.text or each != self.split)]
+        texts = (_split_for(vocabulary, self.data or "", split, _MOST_OTHER_TOKENS) for split in unscored)
         others = [each for each in texts if not _overlap(each.ids, scored.ids)]
         return max(others, key=lambda each: min(len(each.ids), least), default=None)
 
@@ -79,14 +65,16 @@ def _split_for(
     """A model with a tokenizer of its own gets the text that the split's tokens spell."""
     if not vocabulary.pretrained:
         return read_split(data, split, first_tokens)
-    tokens, codec = read_split(data, split), TextCodec(Vocabulary.from_folder(first_shard(data)))
+    tokens = read_split(data, split)
+    codec = TextCodec(Vocabulary.from_folder(first_shard(data)))
     if not tokens.is_spelt:
         logger.warning(
             "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
         )
     stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
     documents = (Document("", decoded_blocks(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
-    (theirs := WholeTextCodec(vocabulary)).isolates = isolates
+    theirs = WholeTextCodec(vocabulary)
+    theirs.isolates = isolates
     stream = theirs.read_documents(documents, tokens.name, first_tokens)
     return stream if tokens.documents else replace(stream, documents=())
 

@@ -1,1 +1,1 @@
-"""The demo and `compare`: series of real `fairseq-train` and `alibi-lm` commands, and the figures from them."""
+"""The demo and `compare`: series of real `fairseq-train` and `alibi-lm` commands."""

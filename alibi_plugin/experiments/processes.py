@@ -22,7 +22,7 @@ _MODULES = {"fairseq-train": "fairseq_cli.train", "alibi-lm": "alibi_plugin"}
 class Command:
     words: list[str]
     log: Path
-    updates: int = 1  # if it trains, into the folder of its log
+    updates: int = 1  # if it trains
 
     def __str__(self) -> str:
         return shlex.join(self.words)
@@ -44,7 +44,9 @@ def run_commands(commands: Sequence[Command], label: str, jobs: int = 1, threads
 
 def _run(command: Command, lifeline: int, environment: dict[str, str], advance: Advance) -> None:
     program, *arguments = command.words
-    words, done, last_line = [sys.executable, "-m", "alibi_plugin.workers", _MODULES[program], *arguments], 0, ""
+    words = [sys.executable, "-m", "alibi_plugin.workers", _MODULES[program], *arguments]
+    done = 0
+    last_line = ""
     command.log.parent.mkdir(parents=True, exist_ok=True)
     with (
         command.log.open("ab", buffering=0) as log,
@@ -56,7 +58,7 @@ def _run(command: Command, lifeline: int, environment: dict[str, str], advance: 
         for line in process.stdout or ():
             log.write(line)
             last_line = line.decode(errors="replace").strip() or last_line
-            if program == "fairseq-train" and (now := _updates_so_far(command.log.with_name(METRICS))) > done:
+            if program == "fairseq-train" and (now := _updates_so_far(command.words)) > done:
                 advance(now - done)
                 done = now
     advance(command.updates - done)
@@ -65,6 +67,7 @@ def _run(command: Command, lifeline: int, environment: dict[str, str], advance: 
         raise UserError(f"{program} failed: {cause} (its log is {command.log})")
 
 
-def _updates_so_far(metrics: Path) -> int:
+def _updates_so_far(words: list[str]) -> int:
+    metrics = Path(words[words.index("--save-dir") + 1], METRICS)
     whole_rows = metrics.read_bytes().split(b"\n")[:-1] if metrics.exists() else []
     return int(json.loads(whole_rows[-1])["updates"]) if whole_rows else 0

@@ -1,4 +1,4 @@
-"""A causal model of `transformers`, by name or folder, standing in for a checkpoint so that it can be scored."""
+"""A causal model of `transformers`, by name or folder: its files, and the model as a baseline to score."""
 
 import hashlib
 import inspect
@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, first_line, import_extra
+from alibi_plugin.evaluation.options import Scoring
+from alibi_plugin.evaluation.scoring import tokens_that_fit
+from alibi_plugin.evaluation.sweep import text_provenance
 from alibi_plugin.files import printable
-from alibi_plugin.names import short_name
-from alibi_plugin.network import NetworkConfig, Prediction, Transformer
 from alibi_plugin.network.loss import log_softmax
-from alibi_plugin.text.hf_tokenizer import TheirTokenizer, whole_text_vocabulary
+from alibi_plugin.options import ModelOptions, flag
+from alibi_plugin.text.codec import TokenStream
+from alibi_plugin.text.hf_tokenizer import TheirTokenizer, codec_for, whole_text_vocabulary
 
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
 _LOGITS_AT_ONCE = 2**22
@@ -123,53 +126,78 @@ def quiet_transformers() -> Iterator[Any]:
             settings.enable_progress_bar()
 
 
-@dataclass(frozen=True)
-class Pretrained(Checkpoint):
-    """Its `config` gives only sizes, and the shortest of the default lengths."""
+class Baseline:
+    """A `Scorable` that `transformers` runs."""
 
-    repository: Repository
-    kind: str
-    limit: int | None
+    is_rotary = False  # as far as --rope-scaling goes
+    network = None
 
-    @classmethod
-    def of(cls, repository: Repository, shortest: int | None = None) -> "Pretrained":
-        path = repository.path
-        if getattr(getattr(repository.load("AutoConfig"), "attn_config", None), "alibi_bias_max", 8) != 8:
-            raise UserError(f"transformers ignores the alibi_bias_max of {path}; `convert` it, and score that")
-        model = repository.model()
-        tokenizer = repository.tokenizer()
-        size, settings = _checked_vocabulary_size(model, path), model.config.get_text_config()
-        limit = getattr(settings, "max_position_embeddings", None) or getattr(settings, "max_seq_len", None)
-        vocabulary = whole_text_vocabulary(tokenizer, size, str(path))
-        shortest = shortest or (max(1, limit // 16) if limit else _DEFAULT_SHORTEST)
-        held = 16 * model.get_input_embeddings().weight.size(1) + 2 * size  # for each token, which sizes the batches
-        config = NetworkConfig(
-            len(vocabulary.symbols),
-            tokens_per_sample=shortest,
-            decoder_ffn_embed_dim=held,
-            position="none",
-            **vocabulary.special_ids,
-        )
-        return cls(
-            path,
-            {"cfg": {}},
-            config,
-            vocabulary,
-            _sha256(model),
-            repository,
-            model.config.model_type,
-            limit,
-            name=short_name(path),
-        )
+    def __init__(
+        self, repository: Repository, name: str, device: torch.device, options: ModelOptions, base_length: int | None
+    ) -> None:
+        self.repository, self.name, self.device, self.options = repository, name, device, options
+        self.dtype: torch.dtype = getattr(torch, options.dtype)
+        config = repository.load("AutoConfig")
+        if getattr(getattr(config, "attn_config", None), "alibi_bias_max", 8) != 8:
+            raise UserError(f"transformers ignores the alibi_bias_max of {name}; `convert` it, and score that")
+        self.kind = config.model_type
+        if self.kind == "bloom" and self.dtype.itemsize < 4:  # it rounds slope × position, not × distance
+            raise UserError(f"transformers garbles BLOOM's bias in half precision; use float32, or `convert` {name}")
+        sizes = config.get_text_config()
+        self.limit = getattr(sizes, "max_position_embeddings", None) or getattr(sizes, "max_seq_len", None)
+        self.base_length = base_length or (max(1, self.limit // 16) if self.limit else _DEFAULT_SHORTEST)
+        self.codec = codec_for(whole_text_vocabulary(repository.tokenizer(), sizes.vocab_size, str(repository.path)))
+        self._bos = None if self.kind == "alibi_lm" else repository.added_bos()
 
-    @property
-    def labels(self) -> dict[str, Any]:
-        return {"position": self.kind, "variant": printable(self.path.absolute().name), "train_length": self.limit or 0}
+    @cached_property
+    def _model(self) -> Any:
+        model = self.repository.model()
+        _check_is_causal(model, self.name)
+        self._sha256 = _sha256(model)
+        self._keeps_some_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        if self.dtype != torch.float32:  # only `from_pretrained` knows which values must stay in float32
+            del model
+            model = self.repository.model(self.dtype)
+        return model.to(self.device)
 
-    def network(self, **changes: Any) -> Transformer:
-        if changes.get("attention_window"):
-            raise UserError(f"--attention-window can't change {self.path}, which transformers runs; drop it")
-        return _Borrowed(self)
+    def release(self) -> None:
+        del self._model
+
+    def check(self, scoring: Scoring, text: TokenStream) -> None:
+        settings = vars(scoring) | vars(self.options)
+        for name in ("stream", "cache", "interpolate_slopes", "attention_window"):
+            if settings[name]:
+                raise UserError(f"{flag(name)} can't change {self.name}, which transformers runs; drop one of them")
+
+    def check_length(self, length: int) -> None:
+        if self.limit and length > self.limit:
+            raise UserError(f"{self.name} takes at most {self.limit:,} tokens")
+
+    def labels(self, text: TokenStream) -> dict[str, Any]:
+        return {
+            "checkpoint": self.name,
+            "position": self._model.config.model_type,
+            "checkpoint_sha256": self._sha256,  # known since the line above
+            "variant": printable(self.repository.path.absolute().name),
+            "train_length": self.limit or 0,
+            "dtype": self.options.dtype,
+            **text_provenance(text, len(self.codec.symbols)),
+        }
+
+    def batch_tokens(self) -> int:
+        words, width = self._model.get_input_embeddings().weight.shape
+        return tokens_that_fit(16 * width + 2 * words, self.device, self.dtype)
+
+    def nll(self, inputs: Tensor, target: Tensor) -> Tensor:
+        model, scored = self._model, target.size(1)
+        inputs = inputs.clone()
+        if self._bos is not None:  # such a model has never seen an input without it
+            inputs[:, 0] = self._bos
+        options = {"logits_to_keep": scored} if self._keeps_some_logits else {}
+        logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
+        rows = max(1, _LOGITS_AT_ONCE // logits.size(2))
+        parts = zip(logits[:, -scored:].flatten(0, 1).split(rows), target.flatten().split(rows), strict=True)
+        return torch.cat([F.nll_loss(log_softmax(part), ids, reduction="none") for part, ids in parts]).view_as(target)
 
 
 def _sha256(model: nn.Module) -> str:
@@ -180,53 +208,9 @@ def _sha256(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-@torch.inference_mode()
-def _checked_vocabulary_size(model: Any, path: Path) -> int:
+@torch.no_grad()
+def _check_is_causal(model: Any, name: str) -> None:
     """`transformers` also opens encoders as causal models. They see their targets, and would score splendidly."""
     first, second = model(input_ids=torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]])).logits[:, :2]
     if not torch.allclose(first, second, rtol=0, atol=1e-5 * float(first.abs().max())):
-        raise UserError(f"{path} sees later tokens, so it has no perplexity; give a causal language model")
-    return first.size(-1)
-
-
-class _Borrowed(Transformer):
-    """Answers as our network does."""
-
-    def __init__(self, source: Pretrained) -> None:
-        nn.Module.__init__(self)
-        self.config, self.source, self.neural_cache = source.config, source, None
-        self.model, self.embed_positions = source.repository.model(), source.config.new_position()
-        self._bos = source.repository.added_bos() if source.kind != "alibi_lm" else None
-        self._keeps_some = "logits_to_keep" in inspect.signature(self.model.forward).parameters
-
-    def to(self, *args: Any, **kwargs: Any) -> "_Borrowed":
-        """Only `from_pretrained` knows which values must stay in float32, such as a rotation's speeds."""
-        if (dtype := torch.empty(0).to(*args, **kwargs).dtype) != self.dtype:
-            if self.source.kind == "bloom" and dtype.itemsize < 4:  # it rounds slope × position, not × distance
-                raise UserError(
-                    f"transformers garbles BLOOM's bias in half precision; use float32, or `convert` {self.source.path}"
-                )
-            self.model = self.source.repository.model(dtype)
-        return super().to(torch.empty(0, device=self.device).to(*args, **kwargs).device)
-
-    def predict(self, tokens: Tensor, state: Any = None, last: int | None = None, *_: Any, **__: Any) -> Prediction:
-        last, inputs = last or tokens.size(1), tokens.clone()
-        if self._bos is not None:  # such a model has never seen an input without it
-            inputs[:, 0] = self._bos
-        options = {"use_cache": False} | ({"logits_to_keep": last} if self._keeps_some else {})
-        logits = self.model(input_ids=inputs, attention_mask=torch.ones_like(inputs), **options).logits
-        return _Logits(logits[:, -last:], log_softmax, self._choices)
-
-    def check_length(self, length: int) -> None:
-        if self.source.limit and length > self.source.limit:
-            raise UserError(f"{self.source.name} takes at most {self.source.limit:,} tokens")
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Logits(Prediction):
-    def nll(self, target: Tensor) -> Tensor:
-        rows = max(1, _LOGITS_AT_ONCE // self.features.size(2))
-        theirs = target.flatten()
-        parts = zip(self.features.flatten(0, 1).split(rows), theirs.split(rows), strict=True)
-        nll = torch.cat([F.nll_loss(log_softmax(logits), ids, reduction="none") for logits, ids in parts])
-        return nll.view_as(target)
+        raise UserError(f"{name} sees later tokens, so it has no perplexity; give a causal language model")

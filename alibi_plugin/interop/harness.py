@@ -17,7 +17,7 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 from lm_eval.utils import get_rolling_token_windows
 
 from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.evaluation.continuations import Answer, Request, answers
+from alibi_plugin.evaluation.continuations import Likelihood, Request, answers
 from alibi_plugin.language_model import LanguageModel
 from alibi_plugin.network import generate
 from alibi_plugin.options import EXTRAPOLATING, SPECIALS, UNK, Decoding
@@ -45,7 +45,7 @@ class HarnessModel(LM):
         model.network.check_length(self.max_length)
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool | None]]:
-        def keep(index: int, answer: Answer) -> None:
+        def keep(index: int, answer: Likelihood) -> None:
             self.cache_hook.add_partial("loglikelihood", requests[index].args, tuple(answer))
 
         whole = [self._request(*each.args) for each in requests]

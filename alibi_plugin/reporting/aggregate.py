@@ -1,6 +1,5 @@
-"""Saved results, gathered into one curve for each model, with its seeds as a mean and an interval."""
+"""Rows of results, grouped into labelled models, and each model's seeds as a mean with its 95% interval."""
 
-import logging
 import math
 import re
 from collections import defaultdict
@@ -11,138 +10,123 @@ from statistics import fmean, stdev
 from typing import NamedTuple, TypeVar
 
 from alibi_plugin.errors import UserError
-from alibi_plugin.evaluation.context import ContextResult
-from alibi_plugin.evaluation.results import Result, read_saved
+from alibi_plugin.evaluation.results import ContextResult, Result, percent_change, read_results
 from alibi_plugin.evaluation.statistics import t_quantile
 from alibi_plugin.names import short_name
-
-logger = logging.getLogger(__name__)
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Rows = list[Result]
+Models = dict[str, Rows]  # by label: the rows of all seeds
+Measurement = tuple[float, Sequence[float] | None]  # of one checkpoint, with its interval over the text
+
+_ACROSS_TOKENIZERS = ("bits_per_byte", "word_perplexity")
+_OF_A_CHECKPOINT = ("settings_sha256", "training_sha256", "updates", "finished")
 
 
-class Value(NamedTuple):
+class Estimate(NamedTuple):
     mean: float
-    margin: float | None  # of a 95% interval over seeds
     seeds: int
+    margin: float | None  # of the 95% t-interval over several seeds; every ± is this
+    text_interval: Sequence[float] | None  # only for a single seed
+
+    @property
+    def seed_interval(self) -> tuple[float, float] | None:
+        return None if self.margin is None else (self.mean - self.margin, self.mean + self.margin)
 
 
-Curve = dict[int, Value | None]  # by length; None where the model can't take it
+Curve = dict[int, Estimate | None]  # by length; None where the model has no figure
+Curves = dict[str, Curve]  # by label
 
 
-def grouped(results: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
     groups: dict[Key, list[Item]] = defaultdict(list)
-    for result in results:
-        groups[key(result)].append(result)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 
-def saved_rows(paths: Iterable[Path], section: str) -> list[ContextResult]:
+def saved_rows(paths: Iterable[Path], section: str) -> Rows:
+    """Earlier releases recorded less, so their rows get the rest of their identity from other rows and from names."""
     rows = []
     for path in paths:
-        found, complete = read_saved(path, ContextResult, section)
-        if not complete:
-            logger.warning("%s is from a command that did not finish, and may lack rows", path)
+        found = read_results(path, ContextResult, section)
+        # That a stride was given showed only in the longer rows.
         strided = {(row.checkpoint, row.stride) for row in found if row.stride != row.length}
-        # Release 0.1 did not record that a stride was given, which shows only in the longer rows.
-        rows += [replace(row, strided=True) if (row.checkpoint, row.stride) in strided else row for row in found]
-    return rows
+        rows += [replace(row, strided=row.strided or (row.checkpoint, row.stride) in strided) for row in found]
+    rows = [replace(row, seed=_seed_in_name(row)) if row.seed is None else row for row in rows]
+    for field in _OF_A_CHECKPOINT:
+        rows = _filled_in(rows, field, _checkpoint)
+    return _filled_in(rows, "data_sha256", lambda row: (_text_name(row), row.tokens))
 
 
-def count_texts(rows: Sequence[Result], per_token: bool) -> int:
-    """Figures compare only within one text and, if they are `per_token`, within one tokenizer."""
-    return len(_texts([row for row in rows if row.tokens], per_token))
+def _filled_in(rows: Rows, field: str, key: Callable[[Result], Hashable]) -> Rows:
+    known = {key(row): {field: value} for row in rows if (value := getattr(row, field)) is not None}
+    return [replace(row, **known.get(key(row), {})) if getattr(row, field) is None else row for row in rows]
 
 
-def curves(rows: Sequence[Result], value: Callable[[Result], float | None], per_token: bool = True) -> dict[str, Curve]:
-    """Where the rows are of several texts, each label ends in its text's letter."""
-    texts = _texts([row for row in rows if row.tokens], per_token)
-    letters = {id(row): _letter(index) for index, text in enumerate(texts) for row in text}
-    models = [
-        seeds
-        for text in texts
-        for alike in _split(text, lambda row: (_scoring(row), row.tokens, getattr(row, "targets_sha256", None)))
-        for seeds in _seeds_together(alike)
-    ]
-    places = {id(row): index for index, row in enumerate(rows)}
+def by_model(rows: Iterable[Result], metric: str = "perplexity") -> Models:
+    """Where the metric of some rows can't be compared with that of others, each label ends in its text's letter."""
+    rows = list(rows)
+    scored = [row for row in rows if row.tokens]
+    text_of = _text_identity(scored, metric)
+    models = list(grouped(scored, lambda row: (text_of(row), _identity(row))).values())
+    # Runs that stop early, and best checkpoints, rightly differ in their updates.
+    models = _parted(models, lambda row: row.updates, unless=_have_ended)
+    models = _parted(models, _name_without_seed, unless=_have_distinct_seeds)
+    models = _parted(models, _checkpoint, unless=_have_distinct_seeds)
+    places = {id(row): place for place, row in enumerate(scored)}
     models.sort(key=lambda model: places[id(model[0])])
-    marks = [f" [text {letters[id(model[0])]}]" * (len(texts) > 1) for model in models]
-    homes = {_checkpoint(row): model for model in reversed(models) for row in model}
-    for row in (each for each in rows if not each.tokens and _checkpoint(each) in homes):  # shown as n/a
-        homes[_checkpoint(row)].append(row)
-    return {label: _curve(model, value) for label, model in zip(_labels(models, marks), models, strict=True)}
+    homes = {(_checkpoint(row), row.label): model for model in reversed(models) for row in model}
+    for row in rows:
+        if not row.tokens:  # a length that the model can't take
+            homes.get((_checkpoint(row), row.label), []).append(row)
+    firsts = [model[0] for model in models]
+    return dict(zip(_labels(firsts, [*map(text_of, firsts)]), models, strict=True))
 
 
-def _letter(index: int) -> str:
-    return chr(ord("A") + index) if index < 26 else str(index + 1)
+def count_texts(rows: Rows, metric: str) -> int:
+    scored = [row for row in rows if row.tokens]
+    return len({*map(_text_identity(scored, metric), scored)})
 
 
-def _texts(rows: Rows, per_token: bool) -> list[Rows]:
-    def size(row: Result) -> int:
-        """The bytes of the text, or else its words."""
-        nats = (row.nll or 0) * row.tokens
-        if row.bits_per_byte:
-            return round(nats / math.log(2) / row.bits_per_byte)
-        return round(nats / math.log(row.word_perplexity)) if row.word_perplexity and row.word_perplexity > 1 else 0
-
-    def name(row: Result) -> str:
-        return re.sub(r"\S*/", "", row.data)
-
-    if not per_token:  # the tokens differ between tokenizers, so a text is known by its name and size
-        sizes = {name(row): size(row) for row in reversed(rows) if size(row)}  # a row without one shows n/a
-        return _split(rows, lambda row: (name(row), size(row) or sizes.get(name(row))))
-    by_tokens = _split(rows, lambda row: (row.tokens, getattr(row, "targets_sha256", None)))
-    names = {name(row): row.data_sha256 for row in rows if row.data_sha256}  # the first release recorded no hash
-    return [
-        text
-        for alike in by_tokens
-        for text in _split(alike, lambda row: row.data_sha256 or names.get(name(row), name(row)))
-    ]
+def _text_identity(rows: Rows, metric: str) -> Callable[[Result], Hashable]:
+    """Figures compare only within one text and, if they are per token, within one tokenizer."""
+    if metric not in _ACROSS_TOKENIZERS:
+        return lambda row: (row.data_sha256 or _text_name(row), row.tokens, getattr(row, "targets_sha256", None))
+    sizes = {_text_name(row): _text_size(row) for row in reversed(rows) if _text_size(row)}  # for rows without one
+    return lambda row: (_text_name(row), _text_size(row) or sizes.get(_text_name(row)))
 
 
-def _scoring(row: Result) -> Hashable:
-    return row.label, row.method, row.trained_at, row.dtype, _windows(row)
+def _text_name(row: Result) -> str:
+    return re.sub(r"\S*/", "", row.data)
 
 
-def _windows(row: Result) -> str:
-    return f"same targets from {first}" if (first := getattr(row, "first_length", None)) else row.mode
+def _text_size(row: Result) -> int:
+    """In bytes, or else in words."""
+    nats = (row.nll or 0) * row.tokens
+    if row.bits_per_byte:
+        return round(nats / math.log(2) / row.bits_per_byte)
+    return round(nats / math.log(row.word_perplexity)) if row.word_perplexity and row.word_perplexity > 1 else 0
 
 
-def _seeds_together(rows: Rows) -> list[Rows]:
-    """Checkpoints are averaged only if they were trained alike and equally far, each with its own seed."""
-    groups = [rows]
-    for recorded in ("settings_sha256", "training_sha256"):
-        groups = [alike for group in groups for alike in _split_by_record(group, recorded)]
-    groups = [alike for group in groups for alike in ([group] if _ended(group) else _split_by_record(group, "updates"))]
-    groups = [
-        named for group in groups for named in ([group] if _is_one_model(group) else _split(group, _without_seed))
-    ]
-    return [
-        model for group in groups for model in ([group] if _has_distinct_seeds(group) else _split(group, _checkpoint))
-    ]
+def _identity(row: Result) -> Hashable:
+    """What the seeds of one model share. Without a hash of the settings, only the checkpoints' names can tell."""
+    training = row.label, row.trained_at, row.settings_sha256 or _name_without_seed(row), row.training_sha256
+    scoring = row.method, row.dtype, _windows(row), row.tokens, getattr(row, "targets_sha256", None)
+    return training, scoring
 
 
-def _split_by_record(rows: Rows, field: str) -> list[Rows]:
-    """A row of an earlier release lacks some fields, which a later row of the same checkpoint supplies."""
-    known = {_checkpoint(row): getattr(row, field) for row in rows if getattr(row, field)}
-    return _split(rows, lambda row: known.get(_checkpoint(row)))
+def _parted(models: list[Rows], key: Callable[[Result], Hashable], unless: Callable[[Rows], bool]) -> list[Rows]:
+    return [part for rows in models for part in ([rows] if unless(rows) else grouped(rows, key).values())]
 
 
-def _ended(rows: Rows) -> bool:
-    """Runs that stop early, and best checkpoints, rightly differ in their updates."""
-    known = {_checkpoint(row): row.finished for row in rows if row.finished is not None}
-    return all(known.get(_checkpoint(row), "checkpoint_best" in row.checkpoint) for row in rows)
+def _have_ended(rows: Rows) -> bool:
+    return all("checkpoint_best" in row.checkpoint if row.finished is None else row.finished for row in rows)
 
 
-def _is_one_model(rows: Rows) -> bool:
-    """Without a hash of the settings, only the checkpoints' names can tell."""
-    return any(row.settings_sha256 for row in rows) and _has_distinct_seeds(rows)
-
-
-def _has_distinct_seeds(rows: Rows) -> bool:
-    seeds = [_seed(each[0]) for each in _split(rows, _checkpoint)]
+def _have_distinct_seeds(rows: Rows) -> bool:
+    seeds = {_checkpoint(row): row.seed for row in rows}.values()
     return None not in seeds and len(set(seeds)) == len(seeds)
 
 
@@ -150,57 +134,85 @@ def _checkpoint(row: Result) -> str:
     return row.checkpoint_sha256 or row.checkpoint
 
 
-def _seed(row: Result) -> int | None:
+def _windows(row: Result) -> str:
+    return f"same targets from {first}" if (first := getattr(row, "first_length", None)) else row.mode
+
+
+def _seed_in_name(row: Result) -> int | None:
     named = re.search(r"seed[-_]?(\d+)", row.checkpoint)
-    return int(named[1]) if row.seed is None and named else row.seed
+    return int(named[1]) if named else None
 
 
-def _without_seed(row: Result) -> str:
+def _name_without_seed(row: Result) -> str:
     return re.sub(r"(seed[-_]?)\d+", r"\1*", row.checkpoint)
 
 
-def _split(rows: Iterable[Result], key: Callable[[Result], Hashable]) -> list[Rows]:
-    return list(grouped(rows, key).values())
+def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
+    """For one row of each model. They are as short as still tells the models apart."""
+    labels = [row.label or row.method for row in rows]
+    for traits in (
+        [f"trained at {row.trained_at}" if row.train_length and not row.label else "" for row in rows],
+        [_windows(row) for row in rows],
+        [row.dtype for row in rows],
+    ):
+        if len(set(traits) - {""}) > 1:
+            labels = [f"{label}, {trait}" if trait else label for label, trait in zip(labels, traits, strict=True)]
+    for details in (
+        [f"{row.updates:,} updates" if row.updates else "" for row in rows],
+        [short_name(_name_without_seed(row)) for row in rows],  # earlier releases saved whole paths
+        [(row.checkpoint_sha256 or "")[-12:] for row in rows],
+        [str(number) for number, _ in enumerate(rows, start=1)],
+    ):
+        for alike in grouped(range(len(rows)), [*zip(labels, texts, strict=True)].__getitem__).values():
+            if len({details[index] for index in alike}) > 1:
+                for index in filter(details.__getitem__, alike):
+                    labels[index] += f" ({details[index]})"
+    letters = {
+        text: chr(ord("A") + index) if index < 26 else index + 1 for index, text in enumerate(dict.fromkeys(texts))
+    }
+    if len(letters) < 2:
+        return labels
+    return [f"{label} [text {letters[text]}]" for label, text in zip(labels, texts, strict=True)]
 
 
-def _labels(models: list[Rows], marks: list[str]) -> list[str]:
-    """As short as still tells them apart."""
-    traits: list[Callable[[Result], str]] = [
-        lambda row: f"trained at {row.trained_at}" * bool(row.train_length and not row.label),
-        _windows,
-        lambda row: row.dtype,
-    ]
-    firsts = [model[0] for model in models]
-    told = [trait for trait in traits if len({*map(trait, firsts)} - {""}) > 1]
-    labels = [", ".join(filter(None, [row.label or row.method, *(trait(row) for trait in told)])) for row in firsts]
-    details: list[Callable[[Result], str]] = [
-        lambda row: f"{row.updates:,} updates" if row.updates else "",
-        lambda row: short_name(_without_seed(row)),  # earlier releases saved whole paths
-        lambda row: (row.checkpoint_sha256 or "")[-12:],
-    ]
-    for detail in details:
-        values = grouped(zip(labels, marks, map(detail, firsts), strict=True), lambda each: each[:2])
-        labels = [
-            f"{label} ({detail(row)})" if detail(row) and len(set(values[label, mark])) > 1 else label
-            for label, mark, row in zip(labels, marks, firsts, strict=True)
-        ]
-    labels = [label + mark for label, mark in zip(labels, marks, strict=True)]
-    return [
-        f"{label} ({labels[:index].count(label) + 1})" if labels.count(label) > 1 else label
-        for index, label in enumerate(labels)
-    ]
+def curves(models: Models, metric: str = "perplexity") -> Curves:
+    """`metric` is a field of the rows. `gain` and `control_gain` become a change of the perplexity, in percent."""
+    return {label: _curve(rows, metric) for label, rows in models.items()}
 
 
-def _curve(rows: Rows, value: Callable[[Result], float | None]) -> Curve:
+def _curve(rows: Rows, metric: str) -> Curve:
     curve: Curve = {}
-    for at_length in sorted(_split(rows, lambda row: row.length), key=lambda each: each[0].length):
-        values = []
-        for repeats in _split(at_length, _checkpoint):  # the same row may be in two files
-            found = [each for row in repeats if row.tokens and not row.beyond_text and (each := value(row)) is not None]
-            if found and not math.isclose(min(found), max(found), rel_tol=1e-3, abs_tol=1e-3):
-                row = repeats[0]
-                raise UserError(f"{row.checkpoint} has two different results at {row.length}; report them apart")
-            values += found[:1]
-        margin = t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-        curve[at_length[0].length] = Value(fmean(values), margin, len(values)) if values else None
+    for length, at_length in sorted(grouped(rows, lambda row: row.length).items()):
+        seeds = []
+        for repeats in grouped(at_length, _checkpoint).values():  # the same row may be in two files
+            found = [each for row in repeats if (each := _measured(row, metric))]
+            values = [value for value, _ in found]
+            if values and not math.isclose(min(values), max(values), rel_tol=1e-3, abs_tol=1e-3):
+                raise UserError(f"{repeats[0].checkpoint} has two different results at {length}; report them apart")
+            seeds += found[:1]
+        curve[length] = over_seeds(seeds) if seeds else None
     return curve
+
+
+def _measured(row: Result, metric: str) -> Measurement | None:
+    value = getattr(row, metric)
+    if value is None or not row.tokens or row.beyond_text:
+        return None
+    if metric == "bits_per_byte" and row.nll:
+        return value, [value * math.log(each) / row.nll for each in row.interval or ()]
+    bounds = row.interval if metric == "perplexity" else getattr(row, f"{metric}_interval", None)
+    if metric in ("gain", "control_gain"):
+        return percent_change(value), sorted(map(percent_change, bounds or ()))
+    return value, bounds
+
+
+def over_seeds(seeds: list[Measurement]) -> Estimate:
+    values = [value for value, _ in seeds]
+    if len(seeds) == 1:
+        return Estimate(mean=fmean(values), seeds=1, margin=None, text_interval=seeds[0][1])
+    margin = t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
+    return Estimate(mean=fmean(values), seeds=len(values), margin=margin, text_interval=None)
+
+
+def has_seeds(found: Curves) -> bool:
+    return any(each and each.seeds > 1 for curve in found.values() for each in curve.values())

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import io
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from alibi_plugin.errors import UserError
@@ -83,16 +81,12 @@ def series_style(index: int) -> dict[str, str]:
 def draw_curve(
     axes: Axes, points: Iterable[Point], index: int, label: str | None = None, linestyle: str = "-", marked: bool = True
 ) -> None:
-    """Points with the same x are seeds: the line is their mean, and the band holds them and all their intervals."""
-    values: dict[float, list[float]] = defaultdict(list)
-    bounds: dict[float, list[float]] = defaultdict(list)
-    for x, y, interval in points:
-        values[x].append(y)
-        bounds[x] += [y, *(interval or ())]
-    xs, style = sorted(values), series_style(index)
-    means, marker = [fmean(values[x]) for x in xs], style["marker"] if marked and linestyle == "-" else None
-    axes.plot(xs, means, label=label, linestyle=linestyle, color=style["color"], marker=marker)
-    low, high = ([of(bounds[x]) for x in xs] for of in (min, max))
+    """A line, with the points' intervals as a band."""
+    points, style = sorted(points, key=lambda point: point[0]), series_style(index)
+    xs = [x for x, _, _ in points]
+    marker = style["marker"] if marked and linestyle == "-" else None
+    axes.plot(xs, [y for _, y, _ in points], label=label, linestyle=linestyle, color=style["color"], marker=marker)
+    low, high = ([end(interval or [y]) for _, y, interval in points] for end in (min, max))
     alpha = 0.18 if linestyle == "-" else 0.08
     axes.fill_between(xs, low, high, color=style["color"], alpha=alpha, linewidth=0, label=_BAND)
 

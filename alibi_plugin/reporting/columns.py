@@ -1,10 +1,9 @@
-"""The tables that `eval` and `context` print."""
+"""The columns of the tables that `eval` and `context` print. A column that is empty in every row is left out."""
 
 import logging
 from collections.abc import Sequence
 
-from alibi_plugin.evaluation.context import ContextResult, change
-from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.results import ContextResult, Result, percent_change
 from alibi_plugin.evaluation.statistics import FEWEST_FOR_AN_INTERVAL, Interval
 from alibi_plugin.reporting.tables import interval, number, print_table
 
@@ -12,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def print_results(results: list[Result]) -> None:
-    print_table([_cells(result) for result in results], text_columns=2)
+    print_table([_eval_columns(result) for result in results], text_columns=2)
     _explain_missing_intervals(results)
     warn_of_notes(results)
 
@@ -30,12 +29,12 @@ def warn_of_notes(results: Sequence[Result]) -> None:
         logger.warning("%s", note)
 
 
-def _cells(result: Result) -> dict[str, str]:
+def _eval_columns(result: Result) -> dict[str, str]:
     return {
         "checkpoint": result.checkpoint,
         "position": result.method,
-        "trained": result.trained_at * bool(result.train_length),
-        "length": f"{result.length}{' (beyond the text)' * result.beyond_text}",
+        "trained": result.trained_at if result.train_length else "",
+        "length": f"{result.length} (beyond the text)" if result.beyond_text else str(result.length),
         "stride": str(result.stride or "stream"),
         "tokens": number(result.tokens or None, 0),
         "perplexity": number(result.perplexity) or "n/a",
@@ -45,12 +44,12 @@ def _cells(result: Result) -> dict[str, str]:
         "per word": number(result.word_perplexity, 1),
         "bits/byte": number(result.bits_per_byte, 3),
         "unknown": f"{result.unknown_rate:.2%}" if result.unknown_rate else "",
-        "cache": cache_cell(result),
+        "cache": _cache_settings(result),
         "tokens/s": number(result.tokens_per_second, 0),
     }
 
 
-def cache_cell(result: Result) -> str:
+def _cache_settings(result: Result) -> str:
     """As --cache-settings takes them."""
     return "{sharpness:g},{share:g}".format(**result.cache) if result.cache else ""
 
@@ -84,7 +83,7 @@ def _same_targets(row: ContextResult) -> dict[str, str]:
         "control's 95%": _percent_interval(row.control_gain_interval),
         "÷ first": number(row.ratio_to_first, 3),
         "its 95%": interval(row.ratio_interval, 3),
-        "cache": cache_cell(row),
+        "cache": _cache_settings(row),
     }
 
 
@@ -106,7 +105,7 @@ def _by_position(row: ContextResult) -> dict[str, str]:
 
 
 def _percent(gain: float | None) -> str:
-    return "" if gain is None else f"{change(gain):+.2f}%"
+    return "" if gain is None else f"{percent_change(gain):+.2f}%"
 
 
 def _percent_interval(bounds: Interval | None) -> str:

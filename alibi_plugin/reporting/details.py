@@ -8,26 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from alibi_plugin.evaluation.jobs import Job
 from alibi_plugin.evaluation.results import FORMAT_VERSION, Result
 from alibi_plugin.evaluation.statistics import bits_per_byte, perplexity
+from alibi_plugin.evaluation.sweep import Sweep
 from alibi_plugin.files import write_bytes, write_findings, written_aside
 from alibi_plugin.names import short_name
 from alibi_plugin.reporting.tables import as_csv
 
-Scored = list[tuple[Result, Job]]
 
-
-def write_token_log_probs(path: Path, scored: Scored) -> None:
+def write_token_log_probs(rows: list[Result], sweeps: list[Sweep], path: Path) -> None:
     import pyarrow
 
-    tables = [_token_table(row, job, row.losses) for row, job in scored if row.losses is not None]
-    _write_parquet(path, pyarrow.concat_tables(tables))
+    _write_parquet(path, pyarrow.concat_tables([_token_table(*each) for each in _scored(rows, sweeps)]))
 
 
-def write_documents(path: Path, scored: Scored) -> None:
+def write_documents(results: list[Result], sweeps: list[Sweep], path: Path) -> None:
     """As CSV, Parquet or JSON Lines if the name ends so, and otherwise as JSON."""
-    rows = [each for row, job in scored if row.losses is not None for each in _document_rows(row, job, row.losses)]
+    rows = [row for each in _scored(results, sweeps) for row in _document_rows(*each)]
     match path.suffix.lower():
         case ".parquet":
             import pyarrow
@@ -41,28 +38,34 @@ def write_documents(path: Path, scored: Scored) -> None:
             write_findings(path, {"format_version": FORMAT_VERSION, "results": rows})
 
 
-def _token_table(row: Result, job: Job, losses: np.ndarray) -> Any:
+def _scored(rows: list[Result], sweeps: list[Sweep]) -> list[tuple[Result, Sweep, np.ndarray]]:
+    by_name = {sweep.model.name: sweep for sweep in sweeps}
+    return [(row, by_name[row.checkpoint], row.losses) for row in rows if row.losses is not None]
+
+
+def _token_table(row: Result, sweep: Sweep, losses: np.ndarray) -> Any:
     import pyarrow
 
-    zeros, ids = np.zeros(len(losses), np.int32), np.array(job.tokens.ids, np.int32)
+    zeros = np.zeros(len(losses), np.int32)
+    ids = np.array(sweep.text.ids, np.int32)
     return pyarrow.table(
         {
             "checkpoint": pyarrow.DictionaryArray.from_arrays(zeros, [row.checkpoint]),
             "length": zeros + row.length,
             "mode": pyarrow.DictionaryArray.from_arrays(zeros, [row.mode]),
             "index": np.arange(len(ids)),
-            "token": pyarrow.DictionaryArray.from_arrays(ids, job.checkpoint.vocabulary.symbols),
+            "token": pyarrow.DictionaryArray.from_arrays(ids, sweep.model.codec.symbols),
             "log_prob": -losses,
         }
     )
 
 
-def _document_rows(row: Result, job: Job, losses: np.ndarray) -> Iterator[dict[str, Any]]:
-    codec, start = job.checkpoint.codec, 0
-    for number, (name, stop) in enumerate(job.tokens.documents, start=1):
+def _document_rows(row: Result, sweep: Sweep, losses: np.ndarray) -> Iterator[dict[str, Any]]:
+    start = 0
+    for number, (name, stop) in enumerate(sweep.text.documents, start=1):
         total = math.fsum(losses[start:stop].tolist())
         is_withheld = row.bits_per_byte is None
-        size = None if is_withheld else codec.part(name, job.tokens.ids[start:stop]).spelt_size
+        size = None if is_withheld else sweep.model.codec.part(name, sweep.text.ids[start:stop]).spelt_size
         yield {
             "checkpoint": row.checkpoint,
             "length": row.length,

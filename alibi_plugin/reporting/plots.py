@@ -1,110 +1,140 @@
-"""The plots of `eval`, `context` and `compare`."""
+"""Every plot of `eval`, `context`, `compare`, `demo` and `report`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING
 
-from alibi_plugin.evaluation.context import ContextResult, change
-from alibi_plugin.evaluation.results import Result, Row
+from alibi_plugin.evaluation.results import Result
 from alibi_plugin.reporting import charts
-from alibi_plugin.reporting.aggregate import count_texts, grouped
+from alibi_plugin.reporting.aggregate import (
+    Curves,
+    Models,
+    by_model,
+    count_texts,
+    curves,
+    grouped,
+    has_seeds,
+    over_seeds,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Series = Mapping[str, Sequence[Result]]  # by label; rows of one length are seeds, and are averaged
+_DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))  # with the markers, these do without colour
+_LABEL_CHARACTERS_AN_INCH = 18
+_PAPER_STYLE = {
+    "font.size": 8,
+    "legend.fontsize": 7,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
+    "savefig.dpi": 300,
+    "svg.fonttype": "path",
+}
 
 
-def by_checkpoint(results: list[Row]) -> dict[str, list[Row]]:
-    """Labelled by method, and by file too where that doesn't tell them apart."""
-    series = grouped(results, lambda row: row.method + f", trained at {row.trained_at}" * bool(row.train_length))
-    if len(series) == len({result.checkpoint for result in results}):
-        return series
-    numbers = {name: index for index, name in enumerate(dict.fromkeys(each.checkpoint for each in results), 1)}
-    return grouped(results, lambda result: f"{numbers[result.checkpoint]}. {result.method} ({result.checkpoint[-40:]})")
+def draw_curves(axes: Axes, found: Curves, x_label: str, linestyle: str = "-", text_bands: bool = True) -> None:
+    """All bands have one meaning: they are over seeds if any curve has several, and otherwise over the text."""
+    text_bands = text_bands and not has_seeds(found)
+    for index, (label, curve) in enumerate(found.items()):
+        points = [(x, at.mean, at.text_interval if text_bands else at.seed_interval) for x, at in curve.items() if at]
+        charts.draw_curve(axes, points, index, label if linestyle == "-" else None, linestyle)
+    charts.log_x(axes, (x for curve in found.values() for x in curve), x_label)
 
 
-def plot_perplexity(series: Series, path: Path) -> None:
+def plot_perplexity(rows: list[Result], path: Path) -> None:
     """In bits per byte instead, where the models' tokens differ."""
-    rows = [row for each in series.values() for row in each]
-    tokens_differ = count_texts(rows, per_token=True) > 1
-    in_bits = tokens_differ and all(row.bits_per_byte for row in rows if row.tokens)
-    advice = "not comparable: the tokens differ" if tokens_differ and not in_bits else "lower is better"
+    metric, y_label = "perplexity", "perplexity (lower is better)"
+    if count_texts(rows, metric) > 1:
+        if all(row.bits_per_byte for row in rows if row.tokens):
+            metric, y_label = "bits_per_byte", "bits per byte (lower is better)"
+        else:
+            y_label = "perplexity (not comparable: the tokens differ)"
+    modes = " and ".join(sorted({row.mode for row in rows}))
+    longest = max(row.length for row in rows)
     with charts.chart(path) as (axes,):
-        for index, (label, each) in enumerate(series.items()):
-            (_draw_bits if in_bits else draw_perplexity)(axes, each, index, label)
-        for length in {row.train_length for row in rows if 0 < row.train_length <= max(each.length for each in rows)}:
+        draw_curves(axes, curves(by_model(rows, metric), metric), f"window length in tokens ({modes})")
+        for length in {row.train_length for row in rows if 0 < row.train_length <= longest}:
             axes.axvline(length, color="grey", linestyle=":")
-        modes = " and ".join(sorted({row.mode for row in rows}))
-        charts.log_x(axes, (row.length for row in rows), f"window length in tokens ({modes})")
-        charts.wide_range_y(axes, f"{'bits per byte' if in_bits else 'perplexity'} ({advice})")
+        charts.wide_range_y(axes, y_label)
         charts.legend_beside(axes)
 
 
-def draw_perplexity(axes: Axes, rows: Sequence[Result], index: int, label: str | None, linestyle: str = "-") -> None:
-    points = [(row.length, row.perplexity, row.interval) for row in rows if row.perplexity and not row.beyond_text]
-    charts.draw_curve(axes, points, index, label, linestyle)
-
-
-def _draw_bits(axes: Axes, rows: Sequence[Result], index: int, label: str) -> None:
-    points = [
-        (row.length, row.bits_per_byte, [row.bits_per_byte * math.log(each) / row.nll for each in row.interval or ()])
-        for row in rows
-        if row.bits_per_byte and row.nll and not row.beyond_text
-    ]
-    charts.draw_curve(axes, points, index, label)
-
-
-def plot_loss_by_position(series: Series, path: Path) -> None:
+def plot_loss_by_position(rows: list[Result], path: Path) -> None:
     with charts.chart(path) as (axes,):
-        draw_loss_by_position(axes, series)
+        x_label = "position in the window (each point: from the previous one up to here)"
+        _draw_loss_by_position(axes, by_model(rows), x_label)
         charts.legend_beside(axes)
 
 
-def draw_loss_by_position(axes: Axes, series: Series) -> None:
-    """Each series in its longest window."""
-    edges: list[int] = []
-    for index, (label, rows) in enumerate(series.items()):
+def _draw_loss_by_position(axes: Axes, models: Models, x_label: str) -> None:
+    """Each model in its longest window."""
+    found: Curves = {}
+    for label, rows in models.items():
         longest = max((row.length for row in rows if row.loss_by_position), default=0)
-        bins = [each for row in rows if row.length == longest for each in row.loss_by_position]
-        if bins:
-            points = [(each["last"], each["nll"], each.get("interval")) for each in bins]
-            charts.draw_curve(axes, points, index, f"{label}, at {bins[-1]['last']:,}")
-            edges += [each["last"] for each in bins]
-    charts.log_x(axes, edges, "position in the window (each point: from the previous one up to here)")
+        seeds = {row.seed: row for row in rows if row.length == longest}.values()  # a copied checkpoint counts once
+        bins = grouped((each for row in seeds for each in row.loss_by_position), lambda each: each["last"])
+        found[f"{label}, at {max(bins, default=0):,}"] = {
+            last: over_seeds([(each["nll"], each.get("interval")) for each in alike]) for last, alike in bins.items()
+        }
+    draw_curves(axes, found, x_label)
     axes.set_ylabel("loss in nats per token")
 
 
-def plot_context(series: Mapping[str, Sequence[ContextResult]], path: Path) -> None:
-    rows = [row for each in series.values() for row in each if row.tokens]
+def plot_context(rows: list[Result], path: Path) -> None:
+    models = by_model(row for row in rows if row.tokens)
+    gaps = {row.length: getattr(row, "repeat_gap", 0) or 1 for row in rows if row.tokens}
+    repeats = {
+        label: {gaps[length]: estimate for length, estimate in curve.items()}
+        for label, curve in curves(models, "repeat_gain").items()
+    }
     with charts.chart(path, panels=2, rows=2, size=(10.5, 7.6)) as (same, by_position, bigrams, span):
-        for index, (label, each) in enumerate(series.items()):
-            charts.draw_curve(same, _points(each, "gain", change), index, label)
-            charts.draw_curve(same, _points(each, "control_gain", change), index, linestyle=":")
-            charts.draw_curve(bigrams, _points(each, "far_bigram_gain"), index)
-            charts.draw_curve(span, _points(each, "repeat_gain", along="repeat_gap"), index)
-        draw_loss_by_position(by_position, series)
+        draw_curves(same, curves(models, "gain"), "tokens of context")
+        draw_curves(same, curves(models, "control_gain"), "tokens of context", linestyle=":")
         same.set(title="The same targets (dotted: the control)", ylabel="change in perplexity, %")
-        by_position.set(title="Loss by position", xlabel="position in the longest window")
-        shortest = min(row.length for row in rows)
-        bigrams.set(title=f"Targets whose bigram was last over {shortest} tokens back", ylabel="nats gained")
+        _draw_loss_by_position(by_position, models, "position in the longest window")
+        by_position.set(title="Loss by position")
+        draw_curves(bigrams, curves(models, "far_bigram_gain"), "tokens of context")
+        bigrams.set(title=f"Targets whose bigram was last over {min(gaps)} tokens back", ylabel="nats gained")
+        draw_curves(span, repeats, "tokens between the two")
         span.set(title="A repeated span", ylabel="nats gained over a new span")
-        for axes in (same, bigrams):
-            charts.log_x(axes, (row.length for row in rows), "tokens of context")
-        charts.log_x(span, (row.repeat_gap or 1 for row in rows), "tokens between the two")
         for axes in (same, bigrams, span):
             axes.axhline(0, color="grey", linewidth=0.8)
         charts.legend_below(same)
 
 
-def _points(
-    rows: Sequence[ContextResult], name: str, scaled: Callable[[float], float] = float, along: str = "length"
-) -> list[charts.Point]:
-    measured = [row for row in rows if getattr(row, name) is not None]
-    return [
-        (getattr(row, along), scaled(getattr(row, name)), [*map(scaled, getattr(row, f"{name}_interval") or ())])
-        for row in measured
-    ]
+def plot_strides(windows: list[Result], sliding: list[Result], path: Path) -> None:
+    with charts.chart(path, panels=2, size=(9.5, 4.2)) as (left, right):
+        right.sharey(left)
+        for axes, rows, title in ((left, windows, "non-overlapping windows"), (right, sliding, "stride 1")):
+            draw_curves(axes, curves(by_model(rows)), "window length in tokens")
+            axes.set_title(title)
+        charts.wide_range_y(left, "perplexity on the first tokens")
+        charts.legend_beside(right)
+
+
+def plot_bars(labels: list[str], panels: dict[str, list[float]], path: Path) -> None:
+    colours = [charts.series_style(index)["color"] for index in range(len(labels))]
+    with charts.chart(path, panels=len(panels), size=(9.5, 1.2 + 0.32 * len(labels))) as all_axes:
+        for axes, (title, values) in zip(all_axes, panels.items(), strict=True):
+            axes.bar_label(axes.barh(labels, values, color=colours), fmt="%.3g", padding=2)
+            axes.set(xlabel=title, xmargin=0.2, ylim=(len(labels) - 0.4, -0.6))
+            axes.grid(axis="y", visible=False)
+            axes.tick_params(labelleft=axes is all_axes[0])
+
+
+def plot_for_paper(found: Curves, quantity: str, path: Path, inches: float) -> None:
+    characters = int(inches * _LABEL_CHARACTERS_AN_INCH)
+    columns = max(1, min(len(found), characters // (max(map(len, found)) + 6)))
+    height = min(0.62 * inches, 2.8) + 0.16 * math.ceil(len(found) / columns)
+    lengths = sorted({length for curve in found.values() for length in curve})
+    with charts.chart(path, size=(inches, height), style=_PAPER_STYLE) as (axes,):
+        draw_curves(axes, found, "", text_bands=False)
+        for index, line in enumerate(axes.lines):
+            line.set(linestyle=_DASHES[index % len(_DASHES)], markerfacecolor="white" if index % 2 else None)
+        charts.log_x(axes, lengths[:: math.ceil(len(lengths) / int(2 * inches))], "length in tokens")
+        charts.wide_range_y(axes, quantity)
+        labels = [fill(label, characters - 12) for label in found]
+        axes.figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns, handlelength=3.2)

@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,16 +10,13 @@ import torch
 from helpers import Unjoined, alibi_lm, chain_text, random_tokens, refusal, small_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from matplotlib.figure import Figure
 
 import alibi_plugin
 from alibi_plugin.data.corpus import read_split
-from alibi_plugin.evaluation.context import ContextResult
 from alibi_plugin.evaluation.passages import Passages
-from alibi_plugin.evaluation.results import Result, read_rows
-from alibi_plugin.evaluation.scoring import row_losses
+from alibi_plugin.evaluation.results import ContextResult, read_results
+from alibi_plugin.evaluation.scoring import Scorer, network_nll
 from alibi_plugin.evaluation.statistics import grouped_interval
-from alibi_plugin.reporting.plots import draw_perplexity
 from alibi_plugin.text.codec import TokenStream
 
 EOS = 2
@@ -121,7 +119,7 @@ def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_r
     cached = context(tmp_path, *words, "--cache --cache-settings 30,0.5")[1]
     assert cached["gain_interval"][0] > 0.5 > cached["control_gain_interval"][1]
     assert cached["gain_interval"][0] < cached["gain"] < cached["gain_interval"][1]
-    assert read_rows(tmp_path / "context.json", ContextResult)[1].gain_interval == tuple(cached["gain_interval"])
+    assert read_results(tmp_path / "context.json", ContextResult)[1].gain_interval == tuple(cached["gain_interval"])
     assert cached["far_bigram_gain"] > cached["gain"]
 
 
@@ -137,7 +135,9 @@ def test_several_models_share_the_targets_and_a_length_that_one_cannot_take_is_n
 def test_ranks_share_the_rows():
     network, rows = small_model(pointer=True).decoder, random_tokens(7, 20).numpy()
     whole, *shares = (
-        row_losses(network, rows, 3, 40, Unjoined(network.device, *rank), lambda _: None)
+        Scorer(partial(network_nll, network), EOS, network.dtype, 40, Unjoined(network.device, *rank)).in_rows(
+            rows, 3, id
+        )
         for rank in ((0, 1), (0, 2), (1, 2))
     )
     assert sum(shares) == pytest.approx(whole)
@@ -178,11 +178,3 @@ def test_short_documents_are_crossed_with_a_note():
 )
 def test_mistakes_get_one_line(corpus, trained, capsys, flags, message):
     assert message in refusal(capsys, "context", corpus, "--path", trained(), flags)
-
-
-def test_a_curves_band_holds_the_interval_of_every_seed():
-    axes, seeds = Figure().subplots(), [(10, (9, 11)), (14, (12, 17))]
-    rows = [Result("a", "alibi", 8, 8, 8, perplexity=value, interval=bounds) for value, bounds in seeds]
-    draw_perplexity(axes, rows, 0, "alibi")
-    assert list(axes.lines[0].get_ydata()) == [12]
-    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {9, 17}

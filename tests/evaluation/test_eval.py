@@ -21,6 +21,7 @@ from helpers import (
     needs_shared,
     random_tokens,
     refusal,
+    run,
     small_model,
     words_of,
 )
@@ -35,12 +36,13 @@ from alibi_plugin.data.corpus import read_split
 from alibi_plugin.devices import Ranks
 from alibi_plugin.evaluation import results, sweep
 from alibi_plugin.evaluation.results import Result, read_results, write_results
-from alibi_plugin.evaluation.scoring import stream_losses, window_losses
+from alibi_plugin.evaluation.scoring import Scorer, stream_losses, window_losses
 from alibi_plugin.evaluation.statistics import Sample, exp_mean_interval
 from alibi_plugin.evaluation.windows import context_sizes, plan_windows
 from alibi_plugin.files import only_writer_of
 from alibi_plugin.names import short_name
-from alibi_plugin.reporting.plots import by_checkpoint
+from alibi_plugin.positions import POSITIONS, LayerPosition, Position
+from alibi_plugin.reporting.aggregate import by_model
 
 ALONE = Ranks(torch.device("cpu"))
 
@@ -263,13 +265,54 @@ def test_interpolation_divides_the_slopes_only_beyond_the_training_length(corpus
     assert long.perplexity == pytest.approx(perplexity(naive_losses(flatter, ids, 64, 64)), rel=1e-5)
 
 
+class Nested(LayerPosition):
+    def __init__(self, settings):
+        super().__init__()
+        self.alibi, self.rotary = POSITIONS["alibi"](settings), POSITIONS["rotary"](settings)
+
+    def forward(self, x, q, k, place):
+        return self.rotary.rotate(q, 0), self.rotary.rotate(k, 0), self.alibi.bias(place.keys, x.device, x.dtype)
+
+
+class Hybrid(Position):
+    def for_layer(self, index):
+        return Nested(self.settings) if index else None
+
+
+@pytest.mark.parametrize("change", [{"interpolate_slopes": True}, {"rope_scaling": "linear"}], ids=str)
+def test_a_method_inside_a_layer_is_adapted_too(corpus, trained, monkeypatch, change):
+    monkeypatch.setitem(POSITIONS, "hybrid", Hybrid)
+    model = alibi_plugin.load(trained("--position hybrid"))
+    before, changed, after = (
+        [row.nll for row in model.evaluate(corpus, lengths=[16, 64], **options)] for options in ({}, change, {})
+    )
+    assert before == after
+    assert before[0] == changed[0] and before[1] != changed[1]
+
+
+def test_a_user_dir_is_imported_without_fairseq_and_only_under_a_free_name(tmp_path):
+    for name in ("mine", "json"):
+        (tmp_path / name / "models").mkdir(parents=True)
+        (tmp_path / name / "__init__.py").write_text("print('package')")
+        (tmp_path / name / "models" / "one.py").write_text("print('model')")
+    (tmp_path / "elsewhere").mkdir()
+    code = (
+        "import sys; sys.modules['fairseq'] = None; from argparse import Namespace as N;"
+        "from alibi_plugin.cli.arguments import import_user_dir as use;"
+        "[use(N(user_dir=each)) for each in ('alibi_plugin', '../mine', '../mine/', '../json')]"
+    )
+    printed = run("python", "-u -c", Path(code.replace("/", "\\x2f")), cwd=tmp_path / "elsewhere", status=1)
+    assert printed.startswith("package\nmodel\nTraceback")
+    assert "json is already imported from elsewhere" in printed
+
+
 def test_an_interrupted_sweep_keeps_its_finished_rows(corpus, trained, tmp_path, monkeypatch, capsys):
-    def stop_at_64(decoder, ids, length, *more):
+    def stop_at_64(scorer, ids, length, *more, real=Scorer.in_windows):
         if length == 64:
             raise KeyboardInterrupt
-        return window_losses(decoder, ids, length, *more)
+        return real(scorer, ids, length, *more)
 
-    monkeypatch.setattr(sweep, "window_losses", stop_at_64)
+    monkeypatch.setattr(Scorer, "in_windows", stop_at_64)
     checkpoint = trained()
     capsys.readouterr()
     assert cli.main(words_of("eval", corpus, "--path", checkpoint, "--json", tmp_path / "scores.json")) == 130
@@ -279,7 +322,7 @@ def test_an_interrupted_sweep_keeps_its_finished_rows(corpus, trained, tmp_path,
 
 
 def test_running_out_of_memory_names_the_setting(corpus, trained, monkeypatch, capsys):
-    monkeypatch.setattr(sweep, "window_losses", lambda *_: torch.empty(2**58, dtype=torch.uint8))
+    monkeypatch.setattr(Scorer, "in_windows", lambda *_: torch.empty(2**58, dtype=torch.uint8))
     assert "out of memory; lower --max-tokens" in refusal(capsys, "eval", corpus, "--path", trained())
 
 
@@ -325,13 +368,13 @@ def test_an_output_may_not_overwrite_the_checkpoint(corpus, trained, capsys):
 
 
 def test_checkpoints_with_like_names_are_never_averaged_in_a_plot():
-    rows = [Result(f"{run}/{'x' * 50}.pt", "alibi", 16, 16, 16) for run in "ab"]
-    assert list(by_checkpoint(rows).values()) == [rows[:1], rows[1:]]
+    rows = [Result(f"{run}/{'x' * 50}.pt", "alibi", 16, 16, 16, tokens=99) for run in "ab"]
+    assert list(by_model(rows).values()) == [rows[:1], rows[1:]]
 
 
 def test_markup_in_a_file_name_stays_text(corpus, trained, tmp_path, capsys):
     paths = [tmp_path / "[bold]$x^$.pt", trained()]
-    paths[0].write_bytes(trained().read_bytes())
+    paths[0].write_bytes(trained("--seed 3 --lr 0.003").read_bytes())
     alibi_lm("eval", corpus, "--path", *paths, "--lengths 16 --plot", tmp_path / "plot.svg")
     assert "[bold]$x^$.pt" in capsys.readouterr().out
     assert "[bold]$x^$.pt" in (tmp_path / "plot.svg").read_text()

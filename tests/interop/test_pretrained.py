@@ -11,7 +11,8 @@ from random_models import TEXT, naive_losses, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.data import corpus
-from alibi_plugin.interop.baselines import Pretrained, Repository
+from alibi_plugin.evaluation.texts import Source
+from alibi_plugin.interop.baselines import Repository
 from alibi_plugin.text import hf_tokenizer as whole
 from alibi_plugin.text.codec import TextCodec
 
@@ -83,15 +84,28 @@ def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_
     (texts / "train.txt").write_text(TEXT * 40)
     (texts / "valid.txt").write_text(chain_text(9, 7))
     alibi_lm("prepare", texts, "--vocab-size 400 --unwrap no --destdir", tmp_path / "data")
-    vocabulary, wanted = Pretrained.of(Repository(tmp_path / "model")).vocabulary, ids_of(tokenizer, TEXT * 40)[1:]
+    vocabulary = whole.whole_text_vocabulary(Repository(tmp_path / "model").tokenizer(), len(tokenizer), "model")
+    wanted = ids_of(tokenizer, TEXT * 40)[1:]
     decode, decoded = TextCodec.decode, {}
     monkeypatch.setattr(corpus, "_SPELT_AT_ONCE", 7)
     for first in (None, 1, 3000):
         seen = decoded[first] = []
         monkeypatch.setattr(TextCodec, "decode", lambda self, ids, seen=seen: seen.extend(ids) or decode(self, ids))
-        stream = corpus.Source(tmp_path / "data", "train", first_tokens=first).tokens(vocabulary)
+        stream = Source(tmp_path / "data", "train", first_tokens=first).tokens(vocabulary)
         assert stream.ids.tolist() == wanted[:first]
     assert len(decoded[1]) < len(decoded[3000]) < len(decoded[None]) / 2
+
+
+def test_the_weights_are_read_once_and_their_hash_does_not_depend_on_the_dtype(text, tmp_path, monkeypatch):
+    their_model(tmp_path / "model", "gpt2")
+    loads, load = [], Repository.model
+    monkeypatch.setattr(Repository, "model", lambda *args: loads.append(1) or load(*args))
+    words = ("--path", tmp_path / "model", "--text", text, "--lengths 16,32")
+    full, _ = evaluate(tmp_path, *words)
+    assert len(loads) == 1
+    half, _ = evaluate(tmp_path, *words, "--dtype bfloat16")
+    assert (half["dtype"], half["checkpoint_sha256"]) == ("bfloat16", full["checkpoint_sha256"])
+    assert half["nll"] != full["nll"] == pytest.approx(half["nll"], rel=0.02)
 
 
 def test_context_takes_it_beside_a_checkpoint(text, tmp_path):

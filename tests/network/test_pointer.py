@@ -30,7 +30,7 @@ import alibi_plugin
 from alibi_plugin import UserError
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.evaluation import adapting
-from alibi_plugin.evaluation.protocol import Protocol
+from alibi_plugin.evaluation.options import Scoring
 from alibi_plugin.network import DecodingState, pointer
 from alibi_plugin.network.pointer import NeuralCache
 
@@ -254,7 +254,7 @@ def test_the_settings_never_come_from_the_scored_text_or_the_train_or_test_split
 @pytest.mark.parametrize("given", [(15, 1), (-1, 0.1), (np.nan, 0.1)])
 def test_settings_that_give_no_distribution_are_refused(given):
     with pytest.raises(UserError, match="a share under 1"):
-        Protocol(cache=True, cache_settings=given)
+        Scoring(cache=True, cache_settings=given)
 
 
 def test_a_pointer_and_a_cache_together_have_the_gradients_of_their_distribution():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from alibi_plugin import UserError
 from alibi_plugin.evaluation.adapting import adapted
-from alibi_plugin.evaluation.protocol import Protocol
+from alibi_plugin.evaluation.options import Scoring
 from alibi_plugin.network import DecodingState
 from alibi_plugin.positions import POSITIONS, Position, PositionSettings, register_position
 
@@ -128,7 +128,7 @@ def test_rope_scaling_gives_the_attention_scores_of_transformers(kind, size, bas
     theirs = llama.apply_rotary_pos_emb(*halves, *llama.LlamaRotaryEmbedding(config)(q, torch.arange(length)[None]))
     sizes = {"decoder_embed_dim": size, "decoder_attention_heads": 1, "tokens_per_sample": trained}
     network = small_model(position="rotary", position_options=f"base={base}", **sizes).decoder
-    with adapted(network, Protocol(rope_scaling=kind), length):
+    with adapted(network, Scoring(rope_scaling=kind), length):
         ours = [network.embed_positions.rotate(x, 0) for x in (q, k)]
     torch.testing.assert_close(ours[0] @ ours[1].mT, theirs[0] @ theirs[1].mT, atol=5e-3, rtol=0)
 

@@ -7,9 +7,12 @@ from dataclasses import replace
 
 import pytest
 from helpers import ROOT, alibi_lm, chain_text, evaluate, fairseq_train, prepare_text, refusal
+from matplotlib.figure import Figure
 
 import alibi_plugin
 from alibi_plugin.evaluation.results import Result, read_results, write_results
+from alibi_plugin.reporting.aggregate import by_model, curves
+from alibi_plugin.reporting.plots import draw_curves
 
 NASTY = "=[a]_b & 100% {x} $y$ #1 ~ ^ \\input{z} <b>|*c* --d `e`\nf"
 
@@ -45,6 +48,17 @@ def test_seeds_become_a_mean_and_its_interval(tmp_path):
     ]
     assert float(found[0]["high"]) == pytest.approx(1020 + 4.303 * 10 / 3**0.5)
     assert "| alibi | 3 | 1,020.0 ± 24.8 | n/a | n/a |" in (tmp_path / "out.md").read_text()
+
+
+def test_bands_are_over_seeds_if_any_curve_has_several_and_otherwise_over_the_text():
+    def bands(rows):
+        draw_curves(axes := Figure().subplots(), curves(by_model(rows)), "length")
+        return [sorted(set(band.get_paths()[0].vertices[:, 1])) for band in axes.collections]
+
+    seeds = [row("a", 10.0, seed=1, interval=(9, 11)), row("b", 14.0, seed=2, interval=(12, 17))]
+    other = row("c", 20.0, label="other", interval=(19, 22))
+    assert bands([seeds[0], other]) == [[9, 11], [19, 22]]
+    assert bands([*seeds, other]) == [pytest.approx([12 - 2 * 12.706, 12 + 2 * 12.706]), [20]]
 
 
 @pytest.mark.parametrize(
