@@ -45,7 +45,7 @@ def expanded_runs(options: CompareOptions) -> list[Run]:
     if len({each.label for each in settings}) < len(settings):
         raise UserError("two of the --sweep have one label; give each a label of its own")
     runs = (
-        _run(options, method, setting, seed, _label(method, setting, methods))
+        _run(options, method, setting, seed)
         for seed in options.seeds
         for method in (methods if seed == options.seeds[0] else repeated)
         for setting in settings
@@ -53,7 +53,7 @@ def expanded_runs(options: CompareOptions) -> list[Run]:
     return list(dict.fromkeys(runs))
 
 
-def _run(options: CompareOptions, method: _Method, setting: _Setting, seed: int, label: str) -> Run:
+def _run(options: CompareOptions, method: _Method, setting: _Setting, seed: int) -> Run:
     """Its folder is named by its flags and not its label, so that a new label trains nothing."""
     length = setting.length or method.length
     swept = "-" + hashlib.sha256(os.fsencode(shlex.join(setting.flags))).hexdigest()[:8] if setting.flags else ""
@@ -61,19 +61,8 @@ def _run(options: CompareOptions, method: _Method, setting: _Setting, seed: int,
     shared = _words(options.train_flags, "--train-flags", (*_OF_EACH_RUN, *_OF_THE_BUDGET))
     more = [*method.variant.flags, *shared, *setting.flags]
     training = options.training_flags(method.variant.position, length, seed, folder, more)
-    return Run(label, tuple(training), tuple(word for part in method.scorings for word in _SCORING_FLAGS[part]))
-
-
-def _label(method: _Method, setting: _Setting, methods: list[_Method]) -> str:
-    """The user's, with whatever else tells the runs of that setting apart."""
-    if not setting.label:
-        return ""
-    parts = [setting.label]
-    if len({(each.variant, each.scorings) for each in methods}) > 1:
-        parts.insert(0, "+".join([str(method.variant), *method.scorings]))
-    if setting.length is None and len({each.length for each in methods}) > 1:
-        parts.append(f"trained at {method.length}")
-    return ", ".join(parts)
+    scoring = (word for part in method.scorings for word in _SCORING_FLAGS[part])
+    return Run(setting.label, tuple(training), tuple(scoring))
 
 
 def _method(entry: str, default_length: int) -> _Method:

@@ -10,7 +10,7 @@ import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.jobs import compared
-from alibi_plugin.evaluation.passages import Passages
+from alibi_plugin.evaluation.passages import Passages, spread
 from alibi_plugin.evaluation.results import ContextResult, Result
 from alibi_plugin.evaluation.scoring import Scorer
 from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval, loss_by_position
@@ -48,7 +48,10 @@ def _rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
             row = _same_targets(row, passages, losses, first_losses - losses, size)
             if passages.control_data:
                 control = losses if losses is first_losses else score(passages.controls(row.length), passages.block)
-                row = _control(row, passages, first_losses - control)
+                gains = first_losses - control
+                row = replace(
+                    row, control_gain=float(gains.mean()), control_gain_interval=passages.sample.interval(gains)
+                )
             row = _repeated_span(row, passages, score)
             if row.length == longest:
                 row = _by_position(row, passages, score)
@@ -75,6 +78,7 @@ def _same_targets(
         bits_per_byte=bits_per_byte(float(losses.mean()) * losses.size, size),
         gain=float(gains.mean()),
         gain_interval=sample.interval(gains),
+        control_data=passages.control_data,
         first_length=passages.shortest,
         targets_sha256=hashlib.sha256(passages.rows[:, -passages.block :].tobytes()).hexdigest(),
         far_bigram_tokens=int(far.sum()),
@@ -83,13 +87,6 @@ def _same_targets(
         far_bigram_gain_interval=sample[far.nonzero()[0]].interval(gains[far]),
         losses=losses,
         sample=sample,
-    )
-
-
-def _control(row: ContextResult, passages: Passages, gains: np.ndarray) -> ContextResult:
-    interval = passages.sample.interval(gains)
-    return replace(
-        row, control_gain=float(gains.mean()), control_gain_interval=interval, control_data=passages.control_data
     )
 
 
@@ -107,7 +104,7 @@ def _repeated_span(row: ContextResult, passages: Passages, score: RowLosses) -> 
 
 
 def _by_position(row: ContextResult, passages: Passages, score: RowLosses) -> ContextResult:
-    windows, sample = passages.some(_WINDOWS_BY_POSITION, row.length)
-    context = np.tile(np.arange(1, row.length + 1), len(windows))
-    sample = sample[np.arange(len(windows)).repeat(row.length)]
-    return replace(row, loss_by_position=loss_by_position(score(windows, row.length).ravel(), context, sample))
+    chosen = spread(np.arange(len(passages.rows)), _WINDOWS_BY_POSITION)
+    losses = score(passages.windows(row.length)[chosen], row.length).ravel()
+    context = np.tile(np.arange(1, row.length + 1), len(chosen))
+    return replace(row, loss_by_position=loss_by_position(losses, context, passages.sample[chosen.repeat(row.length)]))

@@ -44,7 +44,7 @@ class Passages:
             if ends:
                 notes.append(f"no document has {longest:,} tokens, so contexts run across documents")
             stops = _stops([len(text.ids)], longest, block)
-        stops = _spread(stops, -(-targets // block))
+        stops = spread(stops, -(-targets // block))
         if other is None or len(other_ids := _as_one_document(other)) < longest:
             notes.append("there is no control, since that needs another text; give --other-text")
             other = None
@@ -108,16 +108,11 @@ class Passages:
         """Another text between two copies of a span of ours, the same without the first copy, and their places."""
         spans = self.rows[:, -self.span :]
         ends_document = ((spans[:, 1:] == EOS) & (spans[:, :-1] == EOS)).any(1) & self.has_documents
-        chosen = _spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
+        chosen = spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
         span, filler = spans[chosen], self.control_rows[chosen, -length - 1 : -self.span]
         between = self._joinable(filler[:, self.span :], span, span)
         in_its_place = self._joinable(filler[:, : self.span], None, np.hstack([between, span]))
         return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.sample[chosen]
-
-    def some(self, count: int, length: int) -> tuple[np.ndarray, Sample]:
-        """Up to that many windows, and their places."""
-        chosen = _spread(np.arange(len(self.rows)), count)
-        return self.windows(length)[chosen], self.sample[chosen]
 
 
 def _block(shortest: int) -> int:
@@ -130,7 +125,7 @@ def _stops(ends: list[int], longest: int, block: int) -> np.ndarray:
     return np.concatenate([np.zeros(0, int), *each])
 
 
-def _spread(values: np.ndarray, most: int) -> np.ndarray:
+def spread(values: np.ndarray, most: int) -> np.ndarray:
     return values if len(values) <= most else values[(2 * np.arange(most) + 1) * len(values) // (2 * most)]
 
 

@@ -153,11 +153,11 @@ class Baseline:
     def _model(self) -> Any:
         model = self.repository.model()
         _check_is_causal(model, self.name)
-        self._sha256 = _sha256(model)
-        self._keeps_some_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
+        sha256 = _sha256(model)
         if self.dtype != torch.float32:  # only `from_pretrained` knows which values must stay in float32
             del model
             model = self.repository.model(self.dtype)
+        model.weights_sha256 = sha256
         return model.to(self.device)
 
     def release(self) -> None:
@@ -176,8 +176,8 @@ class Baseline:
     def labels(self, text: TokenStream) -> dict[str, Any]:
         return {
             "checkpoint": self.name,
-            "position": self._model.config.model_type,
-            "checkpoint_sha256": self._sha256,  # known since the line above
+            "checkpoint_sha256": self._model.weights_sha256,
+            "position": self.kind,
             "variant": printable(self.repository.path.absolute().name),
             "train_length": self.limit or 0,
             "dtype": self.options.dtype,
@@ -193,7 +193,7 @@ class Baseline:
         inputs = inputs.clone()
         if self._bos is not None:  # such a model has never seen an input without it
             inputs[:, 0] = self._bos
-        options = {"logits_to_keep": scored} if self._keeps_some_logits else {}
+        options = {"logits_to_keep": scored} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
         logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
         rows = max(1, _LOGITS_AT_ONCE // logits.size(2))
         parts = zip(logits[:, -scored:].flatten(0, 1).split(rows), target.flatten().split(rows), strict=True)

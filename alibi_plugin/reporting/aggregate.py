@@ -77,10 +77,10 @@ def by_model(rows: Iterable[Result], metric: str = "perplexity") -> Models:
     models = _parted(models, _checkpoint, unless=_have_distinct_seeds)
     places = {id(row): place for place, row in enumerate(scored)}
     models.sort(key=lambda model: places[id(model[0])])
-    homes = {(_checkpoint(row), row.label): model for model in reversed(models) for row in model}
-    for row in rows:
-        if not row.tokens:  # a length that the model can't take
-            homes.get((_checkpoint(row), row.label), []).append(row)
+    unscored = [row for row in rows if not row.tokens]  # at lengths that a checkpoint can't take
+    for model in models:
+        checkpoints = {*map(_checkpoint, model)}
+        model += [row for row in unscored if _checkpoint(row) in checkpoints]
     firsts = [model[0] for model in models]
     return dict(zip(_labels(firsts, [*map(text_of, firsts)]), models, strict=True))
 
@@ -158,6 +158,8 @@ def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
         if len(set(traits) - {""}) > 1:
             labels = [f"{label}, {trait}" if trait else label for label, trait in zip(labels, traits, strict=True)]
     for details in (
+        [row.method for row in rows],
+        [f"trained at {row.trained_at}" for row in rows],
         [f"{row.updates:,} updates" if row.updates else "" for row in rows],
         [short_name(_name_without_seed(row)) for row in rows],  # earlier releases saved whole paths
         [(row.checkpoint_sha256 or "")[-12:] for row in rows],

@@ -32,29 +32,23 @@ def report_comparison(findings: Findings, out: Path) -> None:
     windows, head_windows, head_sliding, context = (
         _as_seeds(rows) for rows in (findings.windows, findings.head_windows, findings.head_sliding, findings.context)
     )
-    written = [out / "results.json"]
-
-    def new_file(name: str) -> Path:
-        written.append(out / name)
-        return out / name
-
     _print("Perplexity in non-overlapping windows", windows)
-    plots.plot_perplexity(windows, new_file("extrapolation.png"))
-    plots.plot_loss_by_position(windows, new_file("loss_by_position.png"))
+    plots.plot_perplexity(windows, out / "extrapolation.png")
+    plots.plot_loss_by_position(windows, out / "loss_by_position.png")
     if tokens := max((row.tokens for row in head_sliding), default=0):
         _print(f"The first {tokens:,} tokens, in non-overlapping windows", head_windows)
         _print(f"The first {tokens:,} tokens, at stride 1", head_sliding)
-        plots.plot_strides(head_windows, head_sliding, new_file("stride.png"))
+        plots.plot_strides(head_windows, head_sliding, out / "stride.png")
     if context:
         _print(f"Perplexity of the same {context[0].tokens:,} targets, by the length of their context", context)
         _print(f"Its change from length {context[0].length}, in %", context, "gain")
         if getattr(context[0], "control_data", ""):
             _print("The same in the control, where the far context is another text", context, "control_gain")
-        plots.plot_context(context, new_file("context.png"))
+        plots.plot_context(context, out / "context.png")
     if findings.costs:
-        _report_costs(findings.costs, new_file("cost.png"))
+        _report_costs(findings.costs, out / "cost.png")
     warn_of_notes([row for row in (*windows, *head_sliding, *context) if row.tokens])
-    print("Wrote", ", ".join(map(str, written)))
+    print(f"Wrote {out / 'results.json'}, and the figures beside it")
 
 
 def _as_seeds(rows: list[Result]) -> list[Result]:
@@ -71,12 +65,8 @@ def _report_costs(costs: list[tuple[Result, dict[str, float]]], plot: Path) -> N
     labels = list(by_model(row for row, _ in costs))
     panels = {title: [cost[key] / unit for _, cost in costs] for key, (title, unit) in _COSTS.items()}
     print("Speed and memory at the training length")
-    print_table(
-        [
-            {"Model": label} | {title: number(values[index]) for title, values in panels.items()}
-            for index, label in enumerate(labels)
-        ]
-    )
+    cells = [{title: number(cost[key] / unit) for key, (title, unit) in _COSTS.items()} for _, cost in costs]
+    print_table([{"Model": label} | row for label, row in zip(labels, cells, strict=True)])
     print()
     plots.plot_bars(labels, panels, plot)
 

@@ -134,12 +134,9 @@ def test_several_models_share_the_targets_and_a_length_that_one_cannot_take_is_n
 
 def test_ranks_share_the_rows():
     network, rows = small_model(pointer=True).decoder, random_tokens(7, 20).numpy()
-    whole, *shares = (
-        Scorer(partial(network_nll, network), EOS, network.dtype, 40, Unjoined(network.device, *rank)).in_rows(
-            rows, 3, id
-        )
-        for rank in ((0, 1), (0, 2), (1, 2))
-    )
+    ranks = (Unjoined(network.device, *rank) for rank in ((0, 1), (0, 2), (1, 2)))
+    scorers = (Scorer(partial(network_nll, network), EOS, network.dtype, 40, each) for each in ranks)
+    whole, *shares = (scorer.in_rows(rows, 3, lambda _: None) for scorer in scorers)
     assert sum(shares) == pytest.approx(whole)
 
 

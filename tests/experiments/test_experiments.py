@@ -8,8 +8,10 @@ import pytest
 from helpers import alibi_lm, evaluate, refusal, weights
 
 import alibi_plugin
+from alibi_plugin.evaluation.results import Result
 from alibi_plugin.experiments import compare, demo
 from alibi_plugin.positions import POSITIONS
+from alibi_plugin.reporting.comparison import Findings, report_comparison
 
 
 def test_the_demo_at_reduced_length(tmp_path, capsys, monkeypatch):
@@ -123,6 +125,19 @@ def test_compare_gives_every_method_the_same_budget_and_seeds(corpus, tmp_path, 
         ["alibi", "64", "5"],
     ]
     assert len({re.sub(varying, "", each) for each in commands}) == 1
+
+
+def test_a_comparison_shows_seeds_with_their_interval_and_tells_a_labels_methods_apart(tmp_path, capsys):
+    def row(variant, seed, perplexity):
+        hashes = {"settings_sha256": f"of release {seed}", "checkpoint_sha256": f"{variant}{seed}"}
+        figures = {"tokens": 99, "perplexity": perplexity, "loss_by_position": [{"last": 8, "nll": 2.0}]}
+        return Result("a", variant, 8, 8, 8, **figures, seed=seed, label="deep", **hashes)
+
+    report_comparison(Findings([row("alibi", 1, 10.0), row("t5", 1, 30.0), row("alibi", 2, 12.0)]), tmp_path)
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[3:5]] == [
+        ["deep", "(alibi)", "2", "11.00", "±", "12.71"],
+        ["deep", "(t5)", "1", "30.00"],
+    ]
 
 
 def test_compare_sweeps_any_flag_under_the_users_labels(corpus, tmp_path, capsys):
