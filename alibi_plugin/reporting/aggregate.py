@@ -158,8 +158,7 @@ def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
         if len(set(traits) - {""}) > 1:
             labels = [f"{label}, {trait}" if trait else label for label, trait in zip(labels, traits, strict=True)]
     for details in (
-        [row.method for row in rows],
-        [f"trained at {row.trained_at}" for row in rows],
+        [f"{row.method}, trained at {row.trained_at}" for row in rows],  # which a sweep's label leaves out
         [f"{row.updates:,} updates" if row.updates else "" for row in rows],
         [short_name(_name_without_seed(row)) for row in rows],  # earlier releases saved whole paths
         [(row.checkpoint_sha256 or "")[-12:] for row in rows],

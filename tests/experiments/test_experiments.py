@@ -134,9 +134,9 @@ def test_a_comparison_shows_seeds_with_their_interval_and_tells_a_labels_methods
         return Result("a", variant, 8, 8, 8, **figures, seed=seed, label="deep", **hashes)
 
     report_comparison(Findings([row("alibi", 1, 10.0), row("t5", 1, 30.0), row("alibi", 2, 12.0)]), tmp_path)
-    assert [line.split() for line in capsys.readouterr().out.splitlines()[3:5]] == [
-        ["deep", "(alibi)", "2", "11.00", "±", "12.71"],
-        ["deep", "(t5)", "1", "30.00"],
+    assert [re.split("  +", line.strip()) for line in capsys.readouterr().out.splitlines()[3:5]] == [
+        ["deep (alibi, trained at 8)", "2", "11.00 ± 12.71"],
+        ["deep (t5, trained at 8)", "1", "30.00"],
     ]
 
 
