@@ -1,6 +1,6 @@
 """Lets the official fairseq 0.12.2 be imported on Python 3.11 and later.
 
-`fairseq-train` imports fairseq before it reads `--user-dir`, so these mends can't live in the plugin.
+`fairseq-train` imports fairseq before it reads `--user-dir`, so these patches can't live in the plugin.
 `alibi_startup.pth` calls `arm()` as the interpreter starts; nothing more happens until fairseq, hydra or
 antlr4 is imported. Set ALIBI_NO_STARTUP_HOOK=1 to switch it off.
 
@@ -27,7 +27,7 @@ def arm() -> None:
 
 
 class _Finder:
-    """Finds the few faulty modules as Python would, and gives them a loader that mends them."""
+    """Finds the few faulty modules as Python would, and gives them a loader that patches them."""
 
     @staticmethod
     def find_spec(name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
@@ -38,12 +38,12 @@ class _Finder:
         for finder in sys.meta_path[1:]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
-                spec.loader = spec.loader and _MendingLoader(spec.loader)  # type: ignore[assignment]
+                spec.loader = spec.loader and _PatchingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _MendingLoader:
+class _PatchingLoader:
     def __init__(self, loader: "Any") -> None:
         self._loader = loader
 

@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,13 @@ def findings() -> Iterator[Finding]:
             yield Finding(topic, f"{type(failure).__name__}: {first_line(failure)[:200]}; {_REINSTALL}", True)
 
 
+def has_fairseq() -> bool:
+    try:
+        return find_spec("fairseq") is not None
+    except ImportError:
+        return False
+
+
 def _version(name: str) -> str | None:
     try:
         return metadata.version(name)
@@ -59,25 +67,27 @@ def _system() -> str:
 
 
 def _versions() -> str:
-    versions = {name: _version(name) for name in ("alibi-plugin", "torch", "fairseq", "numpy")}
-    if missing := [name for name, version in versions.items() if version is None]:
+    versions = {name: _version(name) for name in ("alibi-plugin", "torch", "numpy", "fairseq", "triton")}
+    if missing := [name for name in ("alibi-plugin", "torch", "numpy") if versions[name] is None]:
         raise UserError(f"{missing[0]} is not installed; {_REINSTALL}")
     if tuple(map(int, str(versions["torch"]).split(".")[:2])) < (2, 9):
         raise UserError(f"torch {versions['torch']} is too old; install 2.9 or later")
-    return ", ".join(
-        f"{name} {version}" for name, version in (versions | {"triton": _version("triton")}).items() if version
-    )
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
 
 
 def _hook() -> str:
     if any(getattr(finder, "__module__", "") == "_alibi_startup" for finder in sys.meta_path):
         return "armed"
+    if not has_fairseq():
+        return "not armed, and only fairseq needs it"
     if os.environ.get("ALIBI_NO_STARTUP_HOOK", "") not in ("", "0"):
         raise UserError("ALIBI_NO_STARTUP_HOOK switches it off, so fairseq can't be imported; unset that")
     raise UserError("Python did not read alibi_startup.pth; install the package into the environment, not a --target")
 
 
 def _fairseq() -> str:
+    if not has_fairseq():
+        return "not installed; it is optional, and needed only to train"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         models = importlib.import_module("fairseq.models")
@@ -85,7 +95,7 @@ def _fairseq() -> str:
         raise UserError(next((str(each.message) for each in caught if "alibi_plugin" in str(each.message)), _REINSTALL))
     for extension in ("data_utils_fast", "token_block_utils_fast"):
         importlib.import_module(f"fairseq.data.{extension}")
-    return "imports, with its compiled parts, our mends and our architectures"
+    return "imports, with its compiled parts, our patches and our architectures"
 
 
 def _gpus() -> str:
@@ -130,9 +140,7 @@ def _backend() -> str:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         chosen, reasons = explain_choice(Call(q, k, v, linear_bias(alibi_slopes(8), 512, q.device, q.dtype)))
-    text = f"auto picks {chosen} on {q.device.type}, the fastest that can train there" + "".join(
-        f"; {x}" for x in reasons
-    )
+    text = "; ".join([f"auto picks {chosen} on {q.device.type}, the fastest that can train there", *reasons])
     if failures := [str(each.message) for each in caught if "back end failed" in str(each.message)]:
         raise UserError(f"{failures[0]}; Triton needs a C compiler and Python's headers, so check those")
     if q.is_cuda and not _version("triton") and chosen != "triton":

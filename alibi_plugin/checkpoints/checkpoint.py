@@ -1,10 +1,9 @@
-"""From a checkpoint to a network: the plugin's own, stock `transformer_lm`'s, or the ALiBi authors'."""
+"""From a checkpoint to a network: the plugin's own, upstream `transformer_lm`'s, or the ALiBi authors'."""
 
 import hashlib
 import json
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, MutableSequence
-from contextlib import contextmanager
+from collections.abc import Mapping, MutableSequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,10 +12,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from alibi_plugin.checkpoints import reading
-from alibi_plugin.checkpoints.reading import State
-from alibi_plugin.checkpoints.record import RunRecord
-from alibi_plugin.errors import UserError, first_line
-from alibi_plugin.files import sha256, written_aside
+from alibi_plugin.checkpoints.reading import RunRecord, State, saved_cfg, settings
+from alibi_plugin.errors import UserError
+from alibi_plugin.files import written_aside
 from alibi_plugin.names import short_name, without_local_paths
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.network.config import ARCHITECTURE, FLAGS
@@ -59,30 +57,25 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
-        """`position` says what a checkpoint with a stock architecture is. `vocabulary` is the data's."""
-        state = reading.read_checkpoint(path)
-        flags = model_flags(state, path, position)
-        if reading.settings(state, "task").get("output_dictionary_size", -1) >= 0:
+        """`position` says what a checkpoint with an upstream architecture is. `vocabulary` is the data's."""
+        digest = hashlib.sha256()
+        state = reading.read_checkpoint(path, digest=digest)
+        flags = saved_flags(state, path, position)
+        if settings(saved_cfg(state), "task").get("output_dictionary_size", -1) >= 0:
             raise UserError(f"{path} was trained with --output-dictionary-size; score it with fairseq-eval-lm")
         trained = reading.trained_vocabulary(state, path) or vocabulary
         if trained is None:
             raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
-        vocabulary = None if trained.pretrained else vocabulary  # such a model gets a corpus as text
-        reading.check_vocabulary(state, path, vocabulary or trained)
-        if vocabulary is not None:
-            trained = trained.completed_by(vocabulary)
-        return cls(
-            path,
-            state,
-            NetworkConfig.from_flags(flags, trained.symbols, **trained.special_ids),
-            trained,
-            sha256(path),
-            name=short_name(path),
-        )
+        if vocabulary is None or trained.pretrained:  # such a model gets a corpus as text
+            vocabulary = trained
+        reading.check_vocabulary(state, path, vocabulary)
+        trained = trained.completed_by(vocabulary)
+        config = NetworkConfig.from_flags(flags, trained.symbols, **trained.special_ids)
+        return cls(path, state, config, trained, sha256=digest.hexdigest(), name=short_name(path))
 
     @property
     def seed(self) -> int | None:
-        return reading.settings(self.state, "common").get("seed")
+        return settings(saved_cfg(self.state), "common").get("seed")
 
     @property
     def updates(self) -> int | None:
@@ -110,9 +103,9 @@ class Checkpoint:
         """Of what `settings_sha256` leaves out. It is apart, so that results of every release can be compared."""
         record = reading.run_record(self.state)
         origin = record.finetuned_from or {}
-        subset = reading.settings(self.state, "dataset").get("train_subset", "train")
+        subset = settings(saved_cfg(self.state), "dataset").get("train_subset", "train")
         if record.train_text:
-            parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(self.state, exact=True)]
+            parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(saved_cfg(self.state), exact=True)]
         elif record.converted:
             return record.converted.get("training_sha256")
         elif subset != "train" or origin:
@@ -124,10 +117,10 @@ class Checkpoint:
     @property
     def settings_sha256(self) -> str | None:
         """The same for runs that differ only in their seed, or in how the work was shared out."""
-        read = partial(reading.settings, self.state)
+        read = partial(settings, saved_cfg(self.state))
         if not (optimization := read("optimization")) or self.state.get("args") is not None:
             return None
-        batch = reading.tokens_a_step(self.state) * optimization.pop("update_freq", [1])[0]
+        batch = reading.tokens_a_step(saved_cfg(self.state)) * optimization.pop("update_freq", [1])[0]
         network = self._config_with({"attention_backend": DEFAULT_BACKEND}).canonical()
         defaults = NetworkConfig(0).canonical()
         network = {name: value for name, value in network.items() if name in _ALWAYS_HASHED or value != defaults[name]}
@@ -142,9 +135,12 @@ class Checkpoint:
     @property
     def labels(self) -> dict[str, Any]:
         """What results say of the model."""
-        config, variant = self.config, str(Variant.of(self.config))
-        lengths = {"train_length": config.tokens_per_sample, "earlier_lengths": self.lengths[:-1]}
-        return {"position": config.position, "variant": variant, **lengths}
+        return {
+            "position": self.config.position,
+            "variant": str(Variant.of(self.config)),
+            "train_length": self.config.tokens_per_sample,
+            "earlier_lengths": self.lengths[:-1],
+        }
 
     @cached_property
     def codec(self) -> TextCodec:
@@ -154,19 +150,18 @@ class Checkpoint:
 
     def network(self, **changes: Any) -> Transformer:
         """In evaluation mode, on the CPU in float32."""
-        with self._loading():
-            network = Transformer(self._config_with(changes))
-            network.load_state_dict(network_weights(_decoder_weights(self.state), network.state_dict()))
-        return network.eval()
+        return network_with(self._config_with(changes), self.state["model"], self.path)
 
     def build(self, **changes: Any) -> "AlibiLanguageModel":
         """The same as a fairseq model."""
-        from alibi_plugin.models.decoder import AlibiDecoder
-        from alibi_plugin.models.model import AlibiLanguageModel
-
-        with self._loading():
+        try:
+            from alibi_plugin.models.decoder import AlibiDecoder
+            from alibi_plugin.models.model import AlibiLanguageModel
+        except ImportError:
+            raise reading.needs_fairseq("a fairseq model") from None
+        with torch.random.fork_rng(devices=[]):
             model = AlibiLanguageModel(AlibiDecoder(self._config_with(changes), self.vocabulary.dictionary))
-            model.load_state_dict(dict(self.state["model"]))
+        model.load_state_dict(dict(self.state["model"]))
         model.decoder.make_generation_fast_()
         return model.eval()
 
@@ -174,18 +169,23 @@ class Checkpoint:
         """Writes its weights alone, with our architecture and its vocabulary, for scoring and for fine-tuning."""
         if self.state.get("args") is not None:
             raise UserError(f"{self.path} is older than fairseq's config format; resave it with fairseq-train")
-        options, place = self.config.canonical()["position_options"], {"epoch": 1, "iterations_in_epoch": 0}
         training = self.training_sha256
         if self.averaging:  # such weights are no seed of a model with plain ones
             training = hashlib.sha256(json.dumps([training, self.averaging]).encode()).hexdigest()
-        run = {"training_sha256": training, "finished": self.finished}
+        record = RunRecord(
+            position_options=self.config.canonical()["position_options"] or {},
+            lengths=self.lengths,
+            converted={"training_sha256": training, "finished": self.finished},
+        )
+        # Our fairseq model supplies its other bookkeeping buffers as it loads.
+        versions = {name: value for name, value in self.state["model"].items() if name.endswith(".version")}
         converted = {
             "args": None,
             "cfg": without_local_paths(_plain(self.state["cfg"])) | {"model": recorded_flags(self.config)},
-            "model": self.build().state_dict(),
+            "model": versions | self.network().state_dict(prefix="decoder."),
             "optimizer_history": self.state.get("optimizer_history", [])[-1:],
-            "task_state": reading.make_record(self.vocabulary, RunRecord(options or {}, self.lengths, converted=run)),
-            "extra_state": {"train_iterator": place},
+            "task_state": reading.make_record(self.vocabulary, record),
+            "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
         }
         with written_aside(destination) as aside, aside.open("wb") as file:
             torch.save(converted, file)
@@ -193,16 +193,20 @@ class Checkpoint:
     def _config_with(self, changes: dict[str, Any]) -> NetworkConfig:
         return replace(replace(self.config, checkpoint_activations=False, offload_activations=False), **changes)
 
-    @contextmanager
-    def _loading(self) -> Iterator[None]:
-        try:
-            with torch.random.fork_rng(devices=[]):  # initial weights are overwritten, so they shouldn't use up seeds
-                yield
-        except RuntimeError as error:
-            if "state_dict" not in str(error):
-                raise
-            cause = first_line(RuntimeError(str(error).partition("\n")[2] or error))[:200]
-            raise UserError(f"{self.path} does not fit --position {self.config.position} ({cause})") from None
+
+def network_with(config: NetworkConfig, model_weights: State, source: object) -> Transformer:
+    """In evaluation mode, with the weights of a fairseq model. `source` names them in a refusal."""
+    with torch.random.fork_rng(devices=[]):  # initial weights are overwritten, so they shouldn't use up seeds
+        network = Transformer(config)
+    expected = network.state_dict()
+    weights = network_weights(_decoder_weights(model_weights), expected)
+    for name in sorted(weights.keys() | expected.keys()):
+        saved, needed = (list(each[name].shape) if name in each else "absent" for each in (weights, expected))
+        if saved != needed:
+            cause = f"{name} is {saved} in it, and {needed} in the network"
+            raise UserError(f"{source} does not fit --position {config.position} ({cause})")
+    network.load_state_dict(weights)
+    return network.eval()
 
 
 def _plain(cfg: Any) -> Any:
@@ -217,53 +221,72 @@ def recorded_flags(config: NetworkConfig) -> dict[str, Any]:
     return {name: getattr(config, name) for name in FLAGS} | {"_name": ARCHITECTURE}
 
 
-def model_flags(state: State, path: Path, position: str | None = None) -> dict[str, Any]:
+def saved_flags(state: State, path: Path, position: str | None = None) -> dict[str, Any]:
     """What `NetworkConfig.from_flags` needs to build the network that these weights belong to."""
-    model, task = (reading.settings(state, section) for section in ("model", "task"))
-    name = str(model.get("_name"))
+    flags = model_flags(saved_cfg(state), path, position)
+    # A run with --decoder-layers-to-keep records the layers that it started from.
+    flags["decoder_layers"] = count_layers(state["model"])
+    if predates_final_norm(_decoder_weights(state["model"])):
+        flags["no_decoder_final_norm"] = True
+    return flags
+
+
+def model_flags(cfg: Any, source: object, position: str | None = None) -> dict[str, Any]:
+    """The same from fairseq's config alone. `source` names it in a refusal."""
+    model, task = settings(cfg, "model"), settings(cfg, "task")
     if position is not None:
         position_class(position)
-    flags = {key: value for key, value in model.items() if value is not None and not str(value).startswith("${")}
-    flags = {key: task.get(key) for key in ("tokens_per_sample", "add_bos_token", "max_target_positions")} | flags
-    if not (name.startswith(ARCHITECTURE) and "position" in flags):
-        flags = _from_stock(flags, path, name) | _stock_position(state, path, position)
-    elif position not in (None, flags["position"]):
-        raise UserError(f"{path} was trained with --position {flags['position']}; drop --position {position}")
-    if not (weights := _decoder_weights(state)):  # a command's settings, and not a checkpoint's
+    flags = {key: task.get(key) for key in ("tokens_per_sample", "add_bos_token", "max_target_positions")}
+    flags |= {key: value for key, value in model.items() if value is not None and not str(value).startswith("${")}
+    if str(model.get("_name")).startswith(ARCHITECTURE) and "position" in flags:
+        if position not in (None, flags["position"]):
+            raise UserError(f"{source} was trained with --position {flags['position']}; drop --position {position}")
         return flags
-    # A run with --decoder-layers-to-keep records the layers that it started from.
-    flags["decoder_layers"] = len({key.split(".")[1] for key in weights if key.startswith("layers.")})
-    return flags | ({"no_decoder_final_norm": True} if predates_final_norm(weights) else {})
+    flags = _with_upstream_defaults(flags, source)
+    flags["position"] = _position_of_upstream(cfg, source, position)
+    if not position_class(flags["position"]).learns_embeddings:
+        flags["max_target_positions"] = None
+    return flags
 
 
-def _decoder_weights(state: State) -> dict[str, torch.Tensor]:
-    return {name.removeprefix("decoder."): value for name, value in state["model"].items()}
+def count_layers(model_weights: State) -> int:
+    return len({name.split(".")[2] for name in model_weights if name.startswith("decoder.layers.")})
 
 
-def _from_stock(flags: dict[str, Any], path: Path, name: str) -> dict[str, Any]:
-    """With the defaults that fairseq fills in when it loads such a model."""
-    from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY
+def upstream_position(model: dict[str, Any]) -> str:
+    """The position method that upstream `transformer_lm` builds from these settings."""
+    if model.get("no_token_positional_embeddings"):
+        return "none"
+    return "learned" if model.get("decoder_learned_pos") else "sinusoidal"
 
+
+def _decoder_weights(model_weights: State) -> dict[str, torch.Tensor]:
+    return {name.removeprefix("decoder."): value for name, value in model_weights.items()}
+
+
+def _with_upstream_defaults(flags: dict[str, Any], source: object) -> dict[str, Any]:
+    """Those that fairseq fills in when it loads such a model."""
+    name = flags.get("_name")
+    try:
+        from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY
+    except ImportError:
+        raise reading.needs_fairseq(f"{source} holds fairseq's own {name} model, so it") from None
     if ARCH_MODEL_NAME_REGISTRY.get(name) != "transformer_lm":
-        raise UserError(f"{path} holds a {name} model; only transformer_lm and {ARCHITECTURE} can be used")
-    ARCH_CONFIG_REGISTRY[name](stock := Namespace(**flags))
+        raise UserError(f"{source} holds a {name} model; only transformer_lm and {ARCHITECTURE} can be used")
+    ARCH_CONFIG_REGISTRY[name](completed := Namespace(**flags))
     for option in _NOT_IN_THE_NETWORK:
-        if getattr(stock, option, None):
-            raise UserError(f"{path} was trained with {flag(option)}; score it with fairseq-eval-lm")
-    return vars(stock) | {"post_norm": not getattr(stock, "decoder_normalize_before", False)}
+        if getattr(completed, option, None):
+            raise UserError(f"{source} was trained with {flag(option)}; score it with fairseq-eval-lm")
+    return vars(completed) | {"post_norm": not getattr(completed, "decoder_normalize_before", False)}
 
 
-def _stock_position(state: State, path: Path, position: str | None) -> dict[str, Any]:
-    recorded = reading.stock_position(reading.settings(state, "model"))
-    if reading.is_from_authors_fork(state):
-        if position is None:
-            raise UserError(
-                f"{path} comes from the ALiBi authors' code, which does not record the position method; "
-                "pass --position alibi (or sinusoidal for their baseline)"
-            )
-    elif position not in (None, recorded) and not reading.may_hide_its_position(state):
-        raise UserError(f"{path} was trained with {recorded} positions; drop --position {position}")
-    position = position or recorded
-    return {"position": position} | (
-        {} if position_class(position).learns_embeddings else {"max_target_positions": None}
-    )
+def _position_of_upstream(cfg: Any, source: object, typed: str | None) -> str:
+    recorded = upstream_position(settings(cfg, "model"))
+    if reading.is_from_authors_fork(cfg) and typed is None:
+        raise UserError(
+            f"{source} comes from the ALiBi authors' code, which does not record the position method; "
+            "pass --position alibi (or sinusoidal for their baseline)"
+        )
+    if typed not in (None, recorded) and not (reading.is_from_authors_fork(cfg) or reading.has_older_format(cfg)):
+        raise UserError(f"{source} was trained with {recorded} positions; drop --position {typed}")
+    return typed or recorded

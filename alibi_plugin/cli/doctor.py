@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.files import write_findings
+from alibi_plugin.installation import findings, has_fairseq
 from alibi_plugin.options import positive
 
 if TYPE_CHECKING:
-    from alibi_plugin.training.plan import Plan
-    from alibi_plugin.training.timing import Timing
+    from alibi_plugin.training.rehearsal import Plan, Timing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,8 +22,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
-    from alibi_plugin.files import write_findings
-    from alibi_plugin.installation import findings
 
     arguments.check_files([("--json", args.json)])
     if args.train is not None:
@@ -41,9 +40,9 @@ def run(args: Namespace) -> None:
 
 
 def _check_training(args: Namespace) -> None:
-    from alibi_plugin.files import write_findings
-    from alibi_plugin.training.plan import plan_training
-    from alibi_plugin.training.timing import time_training
+    if not has_fairseq():
+        raise UserError("training needs fairseq, which can't be imported; add it as docs/install.md shows")
+    from alibi_plugin.training.rehearsal import parsed, plan_training, time_training
 
     finder = ArgumentParser(prog="alibi-lm doctor", add_help=False, allow_abbrev=False)
     finder.add_argument("--time", type=positive, default=args.time)  # it may come after --train too
@@ -54,12 +53,13 @@ def _check_training(args: Namespace) -> None:
         return
     plan = plan_training(words)
     _print_plan(plan)
-    findings = vars(plan)
+    found = vars(plan)
     if timing := own.time and time_training(words, own.time):
-        findings = findings | vars(timing) | {"hours": timing.hours(words, plan)}
-        _print_timing(timing, findings["hours"], plan)
+        hours = timing.hours(parsed(words), plan.updates, plan.updates_an_epoch) if plan.updates else None
+        found = found | vars(timing) | {"hours": hours}
+        _print_timing(timing, hours, plan)
     if args.json:
-        write_findings(args.json, {"results": [findings]})
+        write_findings(args.json, {"results": [found]})
     print("The flags, the data and the save folder are in order.")
     if plan.notice:
         print(plan.notice)
@@ -98,4 +98,4 @@ def _print_timing(timing: "Timing", hours: float | None, plan: "Plan") -> None:
 
 
 def _hours(hours: float) -> str:
-    return f"{hours:,.{1 if hours >= 10 else 2 if hours >= 1 else 4}f} hours"
+    return f"{hours:,.2f} hours" if hours >= 1 else f"{hours:.4f} hours"

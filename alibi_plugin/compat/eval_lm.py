@@ -2,8 +2,11 @@
 
 import filecmp
 import inspect
+import logging
 import math
+import re
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -11,50 +14,55 @@ import numpy as np
 import torch
 from fairseq.data import LMContextWindowDataset
 from fairseq.data.indexed_dataset import MMapIndexedDataset
+from fairseq.models import BaseFairseqModel
 from fairseq.sequence_scorer import SequenceScorer
 
 from alibi_plugin.compat.patching import Function, patch
 from alibi_plugin.errors import UserError, out_of_memory_advice
 
+logger = logging.getLogger(__name__)
 
-def loader_of_every_token(task: Any, stock_loader: Function, *args: Any, **kwargs: Any) -> Any:
+_MARK = "@@"
+_OTHER_MARKS = re.compile(r"(▁|Ġ|##)[a-z]")  # of SentencePiece, byte-level BPE and WordPiece
+
+
+def loader_of_every_token(task: Any, upstream_loader: Function, *args: Any, **kwargs: Any) -> Any:
     """In place of the task's `eval_lm_dataloader`, which skips samples that are too long."""
-    call = inspect.signature(stock_loader).bind(*args, **kwargs)
+    call = inspect.signature(upstream_loader).bind(*args, **kwargs)
     call.apply_defaults()
     given = call.arguments
-    context = given["context_window"]
+    dataset, context = given["dataset"], given["context_window"]
     if given["num_shards"] > 1:
         raise UserError("fairseq-eval-lm would print one shard's perplexity; use one process, or `alibi-lm eval`")
     if context < 0 or (context and task.args.add_bos_token):
         raise UserError("--context-window can't be negative or go with --add-bos-token; remove it")
-    longest = int(given["dataset"].sizes.max()) + context + int(task.args.add_bos_token)
+    longest = int(dataset.sizes.max()) + context + int(task.args.add_bos_token)
     if given["max_positions"] and longest > given["max_positions"]:
         raise UserError(
             f"this model takes {given['max_positions']} tokens, and samples have up to {longest}; "
             "lower --tokens-per-sample with --sample-break-mode none, or use `alibi-lm eval`"
         )
-    dataset, mode = given["dataset"], str(task.args.sample_break_mode)
+    mode = str(task.args.sample_break_mode)
     _check_covers_split(dataset, task.source_dictionary.pad(), by_document=mode == "complete_doc")
     for split in (name for name, loaded in task.datasets.items() if loaded is dataset):
         _check_is_whole_split(task.args.data, split)
     dataset.pad_to_bsz = None  # rows of padding change no score, and fairseq fails on them
-    if mode == "none":  # blocks cut through words, which `subwords` joins again
+    if mode == "none":  # blocks cut through words, which `_WordJoiner` joins again
         dataset.ordered_indices = partial(np.arange, len(dataset))
     if given["max_tokens"]:
         given["max_tokens"] = max(given["max_tokens"], longest)
     if context:  # each worker would carry on from its own last batch
         given["num_workers"] = min(given["num_workers"], 1)
-    return stock_loader(*call.args, **call.kwargs)
+    return upstream_loader(*call.args, **call.kwargs)
 
 
 def _check_is_whole_split(data: str, split: str) -> None:
     """fairseq loads only the first shard."""
     first, *others = map(Path, data.split(":"))
-    for ours, theirs in ((first / name, other / name) for other in others for name in (f"{split}.bin", split)):
+    for other, name in product(others, (f"{split}.bin", split)):
+        ours, theirs = first / name, other / name
         if theirs.is_file() and not (ours.is_file() and (ours.samefile(theirs) or filecmp.cmp(ours, theirs, False))):
-            raise UserError(
-                f"only {first}'s part of {split!r} would be scored; score each shard by itself, or use alibi-lm eval"
-            )
+            raise UserError(f"only {first}'s part of {split!r} would be scored; use `alibi-lm eval` for all shards")
 
 
 def _check_covers_split(samples: Any, pad: int, by_document: bool) -> None:
@@ -85,6 +93,18 @@ def _count_the_context(original: Function, self: Any, index: int) -> int:
     return int(original(self, index)) + self.context_window
 
 
+@patch(BaseFairseqModel, "prepare_for_inference_", expects="self.make_generation_fast_(")
+def _heed_bf16_and_remove_bpe(original: Function, self: Any, cfg: Any) -> None:
+    """The commands cast only for --fp16, and look for words that end in --remove-bpe's value, even "subword_nmt"."""
+    if cfg.common.bf16 and cfg.common_eval.path:  # without a --path, the config is the training run's
+        self.to(torch.bfloat16)
+    asked = cfg.common_eval.post_process
+    if hasattr(self, "supported_targets") and asked in ("subword_nmt", _MARK, f"{_MARK} ", "none"):
+        self.joins_subwords = asked != "none"  # the scorer sees the models, but not the config
+        cfg.common_eval.post_process = f"{_MARK} " if self.joins_subwords else None
+    original(self, cfg)
+
+
 @patch(SequenceScorer, "generate", expects='"positional_scores": avg_probs_i')
 def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], sample: Any, **kwargs: Any) -> Any:
     """fairseq holds all the logits twice over, and leaves infinite losses out of the mean."""
@@ -95,16 +115,43 @@ def _score_in_bounded_memory(original: Function, self: Any, models: list[Any], s
             hypotheses = original(self, models, sample, **kwargs)
     if not torch.cat([each["positional_scores"] for (each,) in hypotheses]).isfinite().all():
         raise UserError("some tokens have no finite loss; the model has diverged, or needs scoring without --fp16")
+    if getattr(models[0], "joins_subwords", False) and "nsentences" in sample:
+        if not hasattr(self, "joiner"):
+            self.joiner = _WordJoiner(models[0].decoder.dictionary)
+        for (hypothesis,) in hypotheses:
+            self.joiner.join(hypothesis)
     return hypotheses
 
 
 def _hypotheses(models: list[Any], sample: Any, pad: int) -> list[list[dict[str, Any]]]:
     for model in models:
         model.eval()
-    each = [model.target_log_probs(sample["net_input"]["src_tokens"], sample["target"]) for model in models]
+    targets = sample["target"]
+    each = [model.target_log_probs(sample["net_input"]["src_tokens"], targets) for model in models]
     log_probs = torch.stack(each).logsumexp(0) - math.log(len(models))  # an ensemble averages probabilities
-    rows = [
-        (target[target != pad], row[target != pad]) for target, row in zip(sample["target"], log_probs, strict=True)
-    ]
+    rows = [(target[target != pad], row[target != pad]) for target, row in zip(targets, log_probs, strict=True)]
     unused = {"attention": None, "alignment": None}
     return [[{"tokens": tokens, "score": row.mean(), "positional_scores": row, **unused}] for tokens, row in rows]
+
+
+class _WordJoiner:
+    """fairseq counts a word twice if a sample ends inside it. So its first pieces wait for the next sample."""
+
+    def __init__(self, dictionary: Any) -> None:
+        self.bos = dictionary.bos()
+        self.pieces = {index for index, symbol in enumerate(dictionary.symbols) if symbol.endswith(_MARK)}
+        self.waiting: dict[str, torch.Tensor] = {}
+        if not self.pieces and any(map(_OTHER_MARKS.match, dictionary.symbols)):
+            raise UserError(f"--remove-bpe knows only subwords that end in {_MARK}; use `alibi-lm eval` for these")
+        if not self.pieces:
+            logger.warning("--remove-bpe has nothing to join, as no symbol ends in %s", _MARK)
+
+    def join(self, hypothesis: dict[str, Any]) -> None:
+        start = int(hypothesis["tokens"][0] == self.bos)  # fairseq expects --add-bos-token's to stay first
+        for key, waiting in self.waiting.items():
+            hypothesis[key] = torch.cat([hypothesis[key][:start], waiting, hypothesis[key][start:]])
+        tokens = hypothesis["tokens"].tolist()
+        while tokens and tokens[-1] in self.pieces:
+            tokens.pop()
+        for key in ("tokens", "positional_scores"):
+            hypothesis[key], self.waiting[key] = hypothesis[key][: len(tokens)], hypothesis[key][len(tokens) :]

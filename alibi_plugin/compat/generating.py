@@ -15,18 +15,17 @@ from alibi_plugin.errors import UserError
 
 
 def continue_prompts(
-    task: Any, stock_step: Function, generator: Any, models: Any, sample: Any, *args: Any, **kwargs: Any
+    task: Any, upstream_step: Function, generator: Any, models: Any, sample: Any, *args: Any, **kwargs: Any
 ) -> Any:
     """fairseq counts the prompt towards --max-len-b, and has one limit for a whole batch.
 
     So prompts of equal length go together, each group with its own limit.
     """
-    if not isinstance(generator, SequenceGenerator):
-        return stock_step(generator, models, sample, *args, **kwargs)
-    if "nsentences" in sample:  # only batches of a binarized split have it
+    is_search = isinstance(generator, SequenceGenerator)
+    if is_search and "nsentences" in sample:  # only batches of a binarized split have it
         raise UserError("fairseq-generate is for translation; use fairseq-interactive or `alibi-lm generate`")
-    if any(given is not None for given in (*args, *kwargs.values())):
-        return stock_step(generator, models, sample, *args, **kwargs)
+    if not is_search or any(given is not None for given in (*args, *kwargs.values())):
+        return upstream_step(generator, models, sample, *args, **kwargs)
     tokens: Tensor = sample["net_input"]["src_tokens"]
     lengths = tokens.ne(task.source_dictionary.pad()).sum(1)
     _check_words(task, tokens, lengths, generator.vocab_size)
@@ -34,7 +33,7 @@ def continue_prompts(
     for length in lengths.unique().tolist():
         rows = (lengths == length).nonzero().squeeze(1)
         group = {"net_input": {"src_tokens": tokens[rows, :length], "src_lengths": lengths[rows]}}
-        generated = stock_step(_for_prompt(generator, length - 1), models, group)
+        generated = upstream_step(_for_prompt(generator, length - 1), models, group)
         hypotheses.update(zip(rows.tolist(), generated, strict=True))
     return [hypotheses[row] for row in range(len(tokens))]
 
@@ -45,9 +44,7 @@ def _check_words(task: Any, tokens: Tensor, lengths: Tensor, predicted: int) -> 
     if (inside & ((prompts == words.pad()) | (prompts == words.eos()))).any():
         raise UserError("fairseq would cut the prompt at its </s> or <pad>; remove it, or use `alibi-lm generate`")
     if task.target_dictionary is not words and (tokens >= predicted).any():
-        raise UserError(
-            f"the prompt has the word {words[int(tokens.max())]!r}, beyond --output-dictionary-size; drop it"
-        )
+        raise UserError(f"the prompt has {words[int(tokens.max())]!r}, beyond --output-dictionary-size; drop it")
     # --remove-bpe adds each word that it prints to the dictionary, though the model has no such word.
     tokens.masked_fill_(tokens >= predicted, words.unk())
 

@@ -1,6 +1,6 @@
 """What the plugin adds to fairseq's trainer. Importing this applies every patch, and registers the task and models.
 
-`launch` is the way in: it lists the steps of a run in their order.
+`run` is the way in, and `start` decides how a run starts.
 """
 
 import importlib
@@ -8,23 +8,13 @@ import importlib
 import fairseq
 from fairseq.models import ARCH_CONFIG_REGISTRY
 
-from alibi_plugin.compat import (
-    allowlist,
-    arithmetic,
-    datasets,
-    eval_lm,
-    messages,
-    parsing,
-    precision,
-    pruning,
-    subwords,
-)
+from alibi_plugin.compat import datasets, eval_lm, loading, numerics, parsing
 from alibi_plugin.compat.patching import apply_patches
 from alibi_plugin.network.config import ARCHITECTURE
-from alibi_plugin.training import finetuning, launch, task
+from alibi_plugin.training import run, same_run, task
 
 # Each patch has passed its check by now, so a fairseq that differs gets none of this.
 apply_patches()
 task.register()
 importlib.import_module("alibi_plugin.models")
-ARCH_CONFIG_REGISTRY[ARCHITECTURE] = finetuning.inherit_settings
+ARCH_CONFIG_REGISTRY[ARCHITECTURE] = same_run.inherit_settings

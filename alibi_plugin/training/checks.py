@@ -1,11 +1,11 @@
 """What would fail at a later update, a validation or a save is refused before the first update."""
 
-import ast
-import logging
-import math
 import os
 import re
+import traceback
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,87 +16,33 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.logging import metrics
 
-from alibi_plugin.checkpoints.reading import read_checkpoint, settings, stock_position
-from alibi_plugin.compat.flags import Rule, at_least
+from alibi_plugin.checkpoints.checkpoint import upstream_position
+from alibi_plugin.checkpoints.reading import settings
+from alibi_plugin.compat.flags import RANGES, enforce
 from alibi_plugin.compat.parsing import our_architecture_for
 from alibi_plugin.devices import check_gpus
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.files import check_writable
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import flag
 from alibi_plugin.training.optimizer import try_optimizer_and_schedule
 from alibi_plugin.training.validation import valid_lengths
 
-logger = logging.getLogger(__name__)
-
-_SECTIONS = (
-    "common",
-    "dataset",
-    "optimization",
-    "checkpoint",
-    "ema",
-    "distributed_training",
-    "optimizer",
-    "lr_scheduler",
-)
-_MOST = 2**31 - 1
+_SECTIONS = "common dataset optimization checkpoint ema distributed_training optimizer lr_scheduler"
 
 
-def _is_pair_of_decays(text: Any, _: Namespace) -> bool:
-    """fairseq would run the text as Python."""
-    numbers = re.fullmatch(r"[\[(]?\s*([\d.e-]+)\s*,\s*([\d.e-]+)\s*[\])]?", str(text).strip())
-    return numbers is not None and all(0 <= float(each) < 1 for each in numbers.groups())
-
-
-def _is_dictionary(text: str, _: Namespace) -> bool:
+@contextmanager
+def fairseqs_errors_in_one_line() -> Iterator[None]:
+    """For the time before the first update. fairseq asserts and raises bare exceptions, where a flag is at fault."""
     try:
-        return isinstance(ast.literal_eval(text), dict)
-    except SyntaxError:
-        return False
-
-
-# Unlike those of compat/flags.py, these hold for any value, typed or not, and so for `fairseq-hydra-train` too.
-RANGES = [
-    at_least(0, "lr weight_decay clip_norm max_update max_epoch stop_time_hours warmup_updates min_lr lr_shrink"),
-    at_least(0, "end_learning_rate save_interval_updates ema_start_update num_workers"),
-    at_least(1, "update_freq save_interval log_interval validate_interval ema_update_freq distributed_world_size"),
-    at_least(1, "fp16_init_scale fp16_scale_window required_batch_size_multiple"),
-    Rule("adam_eps adamax_eps t_mult", "must be above 0; raise it", lambda v, _: 0 < v < math.inf),
-    Rule("momentum ema_decay", "must be at least 0 and below 1; change it", lambda v, _: 0 <= v < 1),
-    Rule("stop_min_lr warmup_init_lr", "must be a number; change it", lambda v, _: math.isfinite(v)),
-    Rule("adam_betas adamax_betas", "must be two numbers from 0 to below 1, as in '(0.9, 0.98)'", _is_pair_of_decays),
-    Rule(
-        "max_tokens max_tokens_valid batch_size batch_size_valid", f"must be at most {_MOST:,}", lambda v, _: v <= _MOST
-    ),
-    Rule(
-        "seed",
-        "plus the updates must stay below 2^32; lower it",
-        lambda v, s: 0 <= v < 2**32 - (s.max_update or 2**30) - 1,
-    ),
-    Rule("keep_interval_updates_pattern", "must be −1 or at least 1; change it", lambda v, _: v == -1 or v > 0),
-    Rule("optimizer_overrides", "is not a plain dictionary; write it as \"{'lr': 0.1}\"", _is_dictionary),
-    Rule("write_checkpoints_asynchronously", "can leave half a checkpoint; remove it", lambda v, _: not v),
-    Rule(
-        "patience",
-        "never ends a run with --disable-validation; remove one",
-        lambda v, s: v <= 0 or not s.disable_validation,
-    ),
-    Rule(
-        "ema_seed_model",
-        "has no EMA weights; give a checkpoint of a run with --store-ema",
-        lambda value, _: "ema" in read_checkpoint(Path(value), verify=False).get("extra_state", {}),
-    ),
-    Rule(
-        "checkpoint_suffix",
-        "would break the names of --keep-best-checkpoints; choose one without an underscore",
-        lambda value, flags: "_" not in value or flags.keep_best_checkpoints <= 0,
-    ),
-    Rule(
-        "save_dir restore_file finetune_from_model continue_once",
-        "is not a local path; copy or mount it",
-        lambda value, _: "://" not in value,
-    ),
-]
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:
+        raiser = Path(traceback.extract_tb(error.__traceback__)[-1].filename)
+        if not {"fairseq", "omegaconf", "hydra"}.intersection(raiser.parts[-4:]):
+            raise  # a fault in our code or the user's, where the traceback helps
+        raise UserError(f"fairseq can't start ({first_line(error)[:300]}); check the flags and the data") from error
 
 
 def check_flags(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
@@ -107,22 +53,14 @@ def check_flags(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
         raise UserError("training needs an optimizer; add one, such as --optimizer adam")
     if not cfg.task.data:
         raise UserError("training needs a corpus; give the folder that `alibi-lm prepare` wrote")
-    _check_ranges(cfg)
+    flags = {name: value for section in _SECTIONS.split() for name, value in settings(cfg, section).items()}
+    enforce(RANGES, {name: flag(name) for name, value in flags.items() if value is not None}, Namespace(**flags))
     valid_lengths(cfg)
     _check_processes(cfg, gpus_are_elsewhere)
     if cfg.common.tensorboard_logdir:
         if not (find_spec("tensorboard") or find_spec("tensorboardX")):
             raise UserError("--tensorboard-logdir would write nothing; run: pip install tensorboard")
         check_writable(Path(cfg.common.tensorboard_logdir, "events"), "--tensorboard-logdir")
-
-
-def _check_ranges(cfg: Any) -> None:
-    flags = {name: value for section in _SECTIONS for name, value in settings({"cfg": cfg}, section).items()}
-    for rule, name in ((each, name) for each in RANGES for name in each.names.split() if flags.get(name) is not None):
-        is_list = name in ("lr", "update_freq") and not isinstance(flags[name], int | float)
-        for value in flags[name] if is_list else [flags[name]]:
-            if not rule.allows(value, Namespace(**flags)):
-                raise UserError(f"{flag(name)}{'' if value is True else f' {value}'} {rule.reason}")
 
 
 def _check_processes(cfg: Any, gpus_are_elsewhere: bool) -> None:
@@ -139,9 +77,7 @@ def _check_processes(cfg: Any, gpus_are_elsewhere: bool) -> None:
         if alone:
             raise UserError("--ddp-backend fully_sharded needs several processes; with one, remove it")
         if common.bf16 or zero:
-            raise UserError(
-                "--ddp-backend fully_sharded can't go with --bf16 or ZeRO; use fp16 and --zero-sharding none"
-            )
+            raise UserError("fully_sharded can't go with --bf16 or ZeRO; use --fp16 and --zero-sharding none")
     if zero and not find_spec("fairscale"):
         raise UserError("--zero-sharding needs fairscale; run: pip install fairscale")
     if zero and alone:
@@ -161,7 +97,8 @@ def check_trainer(trainer: Any, lengths: list[int]) -> None:
 
 def _check_criterion(model: Any, criterion: Any) -> None:
     decoder = getattr(model, "decoder", None)
-    adaptive, is_ours = getattr(decoder, "adaptive_softmax", None) is not None, isinstance(decoder, Transformer)
+    adaptive = getattr(decoder, "adaptive_softmax", None) is not None
+    is_ours = isinstance(decoder, Transformer)
     if type(criterion).__name__ == "FusedCrossEntropy" and not is_ours:
         raise UserError("fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here")
     if adaptive and type(criterion) is CrossEntropyCriterion:
@@ -169,9 +106,7 @@ def _check_criterion(model: Any, criterion: Any) -> None:
     if adaptive and not is_ours and isinstance(criterion, LabelSmoothedCrossEntropyCriterion):
         raise UserError("label smoothing can't train fairseq's own adaptive softmax; use --criterion adaptive_loss")
     if isinstance(criterion, AdaptiveLoss) and getattr(decoder, "pointer", None) is not None:
-        raise UserError(
-            "adaptive_loss would bypass --pointer and leave it untrained; use --criterion fused_cross_entropy"
-        )
+        raise UserError("adaptive_loss would bypass --pointer; use --criterion fused_cross_entropy")
     if isinstance(criterion, AdaptiveLoss) and not adaptive:
         raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 
@@ -192,17 +127,13 @@ def _check_metric(trainer: Any, lengths: list[int]) -> None:
         raise UserError(f"--best-checkpoint-metric {metric} is not logged by validation; {remedy}")
 
 
-def stock_model_notice(cfg: Any) -> str | None:
+def upstream_model_notice(cfg: Any) -> str | None:
     """The ALiBi authors' fork turns these very architectures into ALiBi, so its commands run here and train another."""
-    model = settings({"cfg": cfg}, "model")
+    model = settings(cfg, "model")
     if not (instead := our_architecture_for(model.get("_name", ""))):
         return None
+    positions = upstream_position(model).replace("none", "no")
     return (
-        f"THIS IS NOT ALiBi: --arch {model['_name']} is fairseq's own model, with {stock_position(model)} positions. "
+        f"THIS IS NOT ALiBi: --arch {model['_name']} is fairseq's own model, with {positions} positions. "
         f"For ALiBi, as that name gives in the authors' fork, use --arch {instead}"
-    ).replace("none positions", "no positions")
-
-
-def warn_of_stock_model(cfg: Any) -> None:
-    if notice := stock_model_notice(cfg):
-        logger.warning("\n%s\n%s\n%s", "!" * 80, notice, "!" * 80)
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from fairseq.data import TokenBlockDataset, data_utils, iterators, plasma_utils
 
-from alibi_plugin.checkpoints.reading import State, settings
+from alibi_plugin.checkpoints.reading import settings
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError
 
@@ -34,23 +34,22 @@ class Layout(NamedTuple):
     update_freq: list[int]
 
     @classmethod
-    def of(cls, state: State, cuts: bool = True) -> "Layout":
-        task, batches = settings(state, "task"), settings(state, "dataset")
-        length, mode = task.get("tokens_per_sample") or 1, str(task.get("sample_break_mode") or "none")
+    def of(cls, cfg: Any, cuts: bool = True) -> "Layout":
+        task, batches = settings(cfg, "task"), settings(cfg, "dataset")
         return cls(
-            length=length,
-            mode=mode,
+            length=task.get("tokens_per_sample") or 1,
+            mode=str(task.get("sample_break_mode") or "none"),
             longest=longest_sample(task, batches.get("max_tokens")) if cuts else None,
             shortened=str(task.get("shorten_method") or "none"),
             max_tokens=batches.get("max_tokens"),
             batch_size=batches.get("batch_size"),
             multiple=batches.get("required_batch_size_multiple", 8),
-            seed=settings(state, "common").get("seed", 1),
+            seed=settings(cfg, "common").get("seed", 1),
             reseeds=bool(batches.get("update_ordered_indices_seed")),
             curriculum=batches.get("curriculum", 0),
             grouped=bool(batches.get("grouped_shuffling")),
-            processes=settings(state, "distributed_training").get("distributed_world_size", 1),
-            update_freq=list(settings(state, "optimization").get("update_freq", [1])),
+            processes=settings(cfg, "distributed_training").get("distributed_world_size", 1),
+            update_freq=list(settings(cfg, "optimization").get("update_freq", [1])),
         )
 
 
@@ -125,9 +124,7 @@ def go_on(batches: Batches, place: dict[str, Any], before: Layout, now: Layout) 
         batches._frozen_batches = _rest_of_epoch(batches.dataset, place["epoch"], earlier, now)
         place = place | {"shuffle": False}
     if place.get("iterations_in_epoch", 0) >= len(batches) and place.get("version", 1) > 1:
-        raise UserError(
-            "the checkpoint's place is beyond this epoch's end, so it had other text; add --reset-dataloader"
-        )
+        raise UserError("the saved place is beyond this epoch's end, so it had other text; add --reset-dataloader")
     batches.load_state_dict(place)
     return batches
 
@@ -144,9 +141,8 @@ def _rest_of_epoch(samples: Any, epoch: int, earlier: list[Stretch], now: Layout
 
 def _can_be_replayed(layout: Layout, now: Layout, samples: Any) -> bool:
     """Where the order is unknown, none of that stretch counts as done, so that text is repeated and not skipped."""
-    left_some_out = layout.longest is None and samples.sizes.max() > min(
-        filter(None, [layout.length, layout.max_tokens])
-    )
+    room = min(layout.length, layout.max_tokens or layout.length)
+    left_some_out = layout.longest is None and samples.sizes.max() > room
     return not (left_some_out or layout.grouped or layout.shortened != now.shortened)
 
 
@@ -160,7 +156,8 @@ def _batches_left(samples: Any, layout: Layout, epoch: int, done: np.ndarray) ->
                 np.random.shuffle(batches)
         return batches
 
-    seed, is_left = layout.seed + epoch * layout.reseeds, ~_is_covered(samples.dataset.slice_indices, done)
+    seed = layout.seed + epoch if layout.reseeds else layout.seed
+    is_left = ~_is_covered(samples.dataset.slice_indices, done)
     with data_utils.numpy_seed(seed):
         indices = samples.ordered_indices()
     touched = [batch for batch in in_batches(indices) if is_left[batch].any()]

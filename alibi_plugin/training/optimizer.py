@@ -28,15 +28,14 @@ def exact_state(optimizer: Any) -> dict[str, Any]:
     return {_EXACT: {"scaler": counters, "weights": [each.detach() for each in _master_weights(optimizer)]}}
 
 
-def load_state(optimizer: Any, stock_load: Function, new_rate: bool, state: dict[str, Any], overrides: Any) -> None:
+def load_state(optimizer: Any, upstream_load: Function, new_rate: bool, state: dict[str, Any], overrides: Any) -> None:
     """Only a schedule that has lowered the rate by itself keeps the saved one, and only if there is no `new_rate`."""
-    exact, weights = state.get(_EXACT, {}), _master_weights(optimizer)
-    typed = [
-        {name: group[name] for name in _settings(optimizer, new_rate) if name in group}
-        for group in optimizer.param_groups
-    ]
+    exact = state.get(_EXACT, {})
+    weights = _master_weights(optimizer)
+    names = _settings(optimizer) if new_rate else _settings(optimizer) - {"lr"}
+    typed = [{name: group[name] for name in names if name in group} for group in optimizer.param_groups]
     state = {key: value for key, value in state.items() if key != _EXACT}
-    stock_load(_in_shapes_of(weights, state) if weights else state)
+    upstream_load(_in_shapes_of(weights, state) if weights else state)
     for group, settings in zip(optimizer.param_groups, typed, strict=True):
         group.update(settings | (overrides or {}))
     if exact.get("scaler") and isinstance(optimizer, optim.AMPOptimizer):
@@ -47,13 +46,12 @@ def load_state(optimizer: Any, stock_load: Function, new_rate: bool, state: dict
         _refine(weights, _regrouped(exact["weights"], weights), optimizer.fp16_params[0].dtype)
 
 
-def _settings(optimizer: Any, with_rate: bool) -> set[str]:
+def _settings(optimizer: Any) -> set[str]:
     """The keys of a group of weights that come from flags, and are no state."""
     try:
-        names = set(optimizer.optimizer_config)
+        return set(optimizer.optimizer_config)
     except NotImplementedError:  # a composite optimizer has none of its own
-        names = {"lr", "weight_decay", "betas", "eps", "momentum"}
-    return names if with_rate else names - {"lr"}
+        return {"lr", "weight_decay", "betas", "eps", "momentum"}
 
 
 def _master_weights(optimizer: Any) -> list[Tensor]:
@@ -94,26 +92,26 @@ def _regrouped(tensors: list[Tensor], like: list[Tensor]) -> list[Tensor]:
 
 def try_optimizer_and_schedule(cfg: Any, device: torch.device) -> None:
     """On one small weight, and at the updates where a schedule changes its course."""
-    if cfg.optimizer._name == "composite":  # it needs the model's own groups of weights
+    if (name := cfg.optimizer._name) == "composite":  # it needs the model's own groups of weights
         return
-    (weight := torch.nn.Parameter(torch.ones(2, 2, device=device))).sum().backward()
+    weight = torch.nn.Parameter(torch.ones(2, 2, device=device))
+    weight.sum().backward()
     try:
-        (optimizer := optim.build_optimizer(cfg.optimizer, [weight])).step()
+        optimizer = optim.build_optimizer(cfg.optimizer, [weight])
+        optimizer.step()
     except Exception as error:  # of any type, from a setting that is text until here
-        raise UserError(
-            f"--optimizer {cfg.optimizer._name} can't step ({first_line(error)}); check its flags"
-        ) from None
-    name, last = cfg.lr_scheduler._name, cfg.optimization.max_update or 10**6
+        raise UserError(f"--optimizer {name} can't step ({first_line(error)}); check its flags") from None
+    last = cfg.optimization.max_update or 10**6
     warmup = getattr(cfg.lr_scheduler, "warmup_updates", 0)
-    remedy = "check its flags, and keep --warmup-updates above 0 and below --max-update"
     try:
         schedule = lr_scheduler.build_lr_scheduler(cfg.lr_scheduler, optimizer)
         schedule.step_begin_epoch(1)
-        updates = sorted(each for each in {0, 1, warmup, warmup + 1, last - 1, last} if each <= last)
-        rates = [schedule.step_update(each) for each in updates]
+        for update in sorted(each for each in {0, 1, warmup, warmup + 1, last - 1, last} if each <= last):
+            rate = schedule.step_update(update)
+            if rate is not None and not (isinstance(rate, int | float) and 0 <= rate < math.inf):
+                raise ValueError("one is negative or not a number")
     except (ArithmeticError, AssertionError, ValueError) as error:
         raise UserError(
-            f"--lr-scheduler {name} can't give a rate for every update ({first_line(error)}); {remedy}"
+            f"--lr-scheduler {cfg.lr_scheduler._name} can't give a rate for every update ({first_line(error)}); "
+            "check its flags, and keep --warmup-updates above 0 and below --max-update"
         ) from None
-    if not all(rate is None or (isinstance(rate, int | float) and 0 <= rate < math.inf) for rate in rates):
-        raise UserError(f"--lr-scheduler {name} would give a rate that is negative or not a number; {remedy}")

@@ -1,4 +1,4 @@
-"""One process's part in a training run. fairseq's loop does the training, and calls this class at a few points."""
+"""A training run, from the one wrapper of fairseq's `call_main` to the last save."""
 
 import logging
 import math
@@ -10,21 +10,24 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fairseq import checkpoint_utils, tasks
+from fairseq import checkpoint_utils, tasks, utils
 from fairseq.data import iterators
+from fairseq.distributed import utils as distributed_utils
 from fairseq.logging import progress_bar
 
-from alibi_plugin.compat.patching import Function, Overlay, replaced
+from alibi_plugin.compat.distributed import processes_on_cpus
+from alibi_plugin.compat.parsing import TASK
+from alibi_plugin.compat.patching import Function, Overlay, patch, replaced
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import check_writable
-from alibi_plugin.training import checks, signals
+from alibi_plugin.training import checks, stopping
 from alibi_plugin.training.epochs import Batches
-from alibi_plugin.training.failures import fairseqs_errors_in_one_line
+from alibi_plugin.training.metrics import ProgressLine, shows_line, without_log
 from alibi_plugin.training.same_run import listed
 from alibi_plugin.training.saving import save_whole
 from alibi_plugin.training.sizes import check_disk, check_memory
-from alibi_plugin.training.start import Kind, Start, why_finished
-from alibi_plugin.training.terminal import ProgressLine, shows_line
+from alibi_plugin.training.start import Kind, Start, agreed_start, why_finished
+from alibi_plugin.training.task import is_training_loop
 from alibi_plugin.training.trainer import RunTrainer
 from alibi_plugin.training.validation import LongValidation
 
@@ -33,13 +36,46 @@ logger = logging.getLogger(__name__)
 _TEXT_CHANGED = 1000  # among the reasons to stop, of which the others are signals' numbers
 
 
+@patch(distributed_utils, "call_main", expects="torch.multiprocessing.spawn(")
+def _launch(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
+    """In the process that the user started. Any other job than training a language model runs as it would."""
+    if getattr(cfg.task, "_name", None) != TASK or not is_training_loop(getattr(main, "__globals__", {})):
+        with processes_on_cpus(cfg):
+            return original(cfg, main, **kwargs)
+    try:
+        checks.check_flags(cfg)
+        with stopping.signals_passed_to_ranks(), without_log(cfg), processes_on_cpus(cfg):
+            return original(cfg, partial(_train, main), **kwargs)
+    except UserError as error:
+        if "job_logging_cfg" in cfg:  # hydra would print the traceback by itself
+            raise SystemExit(f"error: {error}") from None
+        raise
+
+
+def _train(main: Function, cfg: Any) -> None:
+    """In each rank. Until there is something to save, a signal ends it at once."""
+    with stopping.ending_every_rank(), stopping.handling_signals(stopping.end), without_log(cfg):
+        utils.import_user_module(cfg.common)
+        start = agreed_start(cfg)
+        if not start.finished:
+            Run(cfg, start).carry_out(main)
+            return
+        if distributed_utils.is_master(cfg.distributed_training) and not cfg.checkpoint.no_save:
+            start.folder.complete_last_save()
+        logger.info("already trained for %d updates; raise %s to go on", start.updates, start.finished)
+
+
 class Run:
+    """One process's part. fairseq's loop does the training, and calls these methods at a few points."""
+
     trainer: RunTrainer
     validation: LongValidation
     gpus_are_elsewhere = False
 
     def __init__(self, cfg: Any, start: Start) -> None:
-        self.cfg, self.start, self.line = cfg, start, ProgressLine()
+        self.cfg = cfg
+        self.start = start
+        self.line = ProgressLine()
         self.saved_updates = start.updates
         self.signals: list[int] = []
         self.held = ExitStack()  # to the end of the run
@@ -56,7 +92,7 @@ class Run:
             self.held.callback(self.line.close)
             self.held.enter_context(self._called_by(main.__globals__))
             with self.before_first_update:
-                self.before_first_update.enter_context(fairseqs_errors_in_one_line())
+                self.before_first_update.enter_context(checks.fairseqs_errors_in_one_line())
                 main(self.cfg)
             self.finish()
         if self.line.bar is not None and not self.cfg.checkpoint.no_save:
@@ -66,18 +102,18 @@ class Run:
     def _called_by(self, loop: dict[str, Any]) -> Iterator[None]:
         """`loop` is the globals of `fairseq-train`. Nothing outside of this run sees these replacements."""
         self.patience = vars(loop["should_stop_early"])
+        save = partial(self.save)
+        save.__dict__ = vars(checkpoint_utils.save_checkpoint)  # where the loop looks for the best loss
         checkpoints = {"verify_checkpoint_directory": lambda _: None, "load_checkpoint": self.load}
         bars = {"progress_bar": _no_bar} if shows_line(self.cfg) else {}
-        loaders = Overlay(
-            torch, utils=Overlay(torch.utils, data=Overlay(torch.utils.data, DataLoader=signals.DataLoader))
-        )
+        loaders = Overlay(torch.utils, data=Overlay(torch.utils.data, DataLoader=stopping.DataLoader))
         with (
-            replaced(vars(iterators), torch=loaders, EpochBatchIterator=Batches),
+            replaced(vars(iterators), torch=Overlay(torch, utils=loaders), EpochBatchIterator=Batches),
             replaced(
                 loop,
                 tasks=Overlay(tasks, setup_task=self.setup_task),
                 Trainer=partial(RunTrainer, self.start, self.line),
-                checkpoint_utils=Overlay(checkpoint_utils, **checkpoints, save_checkpoint=_Save(self)),
+                checkpoint_utils=Overlay(checkpoint_utils, **checkpoints, save_checkpoint=save),
                 iterators=Overlay(iterators, GroupedIterator=partial(_Updates, self)),
                 progress_bar=Overlay(progress_bar, **bars),
                 get_valid_stats=partial(self.complete_validation, loop["get_valid_stats"]),
@@ -93,13 +129,14 @@ class Run:
     def load(self, _: Any, trainer: RunTrainer, **__: Any) -> tuple[None, Batches]:
         """All that can fail is tried here, before the first update and before anything is written."""
         start = self.start
-        self.trainer, self.validation = trainer, LongValidation(trainer, start.text, start.network)
+        self.trainer = trainer
+        self.validation = LongValidation(trainer, start.text, start.network)
         checks.check_trainer(trainer, self.validation.lengths)
-        self.validation.check()
         if trainer.is_data_parallel_master:
             check_disk(self.cfg, trainer.get_model())
         batches = trainer.load_start()
-        self._announce()
+        if trainer.is_data_parallel_master:
+            self._announce()
         self.begin()
         vars(checkpoint_utils.save_checkpoint).pop("best", None)  # fairseq keeps both on its functions
         if start.best is not None:
@@ -111,16 +148,13 @@ class Run:
 
     def _announce(self) -> None:
         start = self.start
-        if not self.trainer.is_data_parallel_master:
-            return
         if changes := listed(start.changes):
             verb = "resuming" if start.kind == Kind.RESUME else "starting from"
             logger.warning("%s %s with other settings: %s", verb, start.path, changes)
         if start.has_average and not self.cfg.ema.store_ema:
-            logger.warning(
-                "%s has EMA weights, which new checkpoints will lack; to keep them, add --store-ema", start.path
-            )
-        checks.warn_of_stock_model(self.cfg)
+            logger.warning("%s has EMA weights, which new checkpoints will lack without --store-ema", start.path)
+        if notice := checks.upstream_model_notice(self.cfg):
+            logger.warning("\n%s\n%s\n%s", "!" * 80, notice, "!" * 80)
 
     def begin(self) -> None:
         """Tries validation on a little text, and takes the save folder."""
@@ -128,11 +162,10 @@ class Run:
         folder, trainer = self.start.folder, self.trainer
         if not self.cfg.checkpoint.no_save and trainer.is_data_parallel_master:
             self.held.enter_context(folder.claimed())
-            folder.check_unchanged()
             trainer.metrics.open(folder.metrics)
         if not self.cfg.checkpoint.no_save and trainer.should_save_checkpoint_on_current_rank:
             folder.clear_leftovers()
-        self.held.enter_context(signals.noted_in(self.signals))
+        self.held.enter_context(stopping.signals_noted_in(self.signals))
         if self.start.kind != Kind.FRESH:
             logger.info("the run %s", self.start)
 
@@ -162,74 +195,68 @@ class Run:
         saved = updates and not (flags.no_save or flags.no_last_checkpoints)
         if reason == _TEXT_CHANGED:
             remedy = "restore it and run the same command again" if saved else "run again once it is complete"
-            raise UserError(
-                f"the corpus {self.cfg.task.data[:200]} changed during the run, at update {updates}; {remedy}"
-            )
+            corpus = self.cfg.task.data[:200]
+            raise UserError(f"the corpus {corpus} changed during the run, at update {updates}; {remedy}")
         if trainer.is_data_parallel_master:
             outcome = "saved; the same command resumes" if saved else "nothing was saved"
             logger.warning("stopped by %s after %d updates, and %s", signal.Signals(reason).name, updates, outcome)
-        signals.end(reason)
+        stopping.end(reason)
 
     def _highest(self, number: int) -> int:
-        """Among all ranks."""
+        """Among all ranks. This is the one time in an update that our code makes the host wait for the device."""
         if not dist.is_initialized():
             return number
-        agreed = torch.tensor(number, device=self.trainer.device)
+        agreed = torch.full((), number, device=self.trainer.device)
         dist.all_reduce(agreed, dist.ReduceOp.MAX)
         return int(agreed)
 
-    def complete_validation(self, stock_stats: Function, cfg: Any, trainer: RunTrainer, stats: Any, *more: Any) -> Any:
+    def complete_validation(
+        self, upstream_stats: Function, cfg: Any, trainer: RunTrainer, stats: Any, *more: Any
+    ) -> Any:
         """fairseq has gone through one split, and is about to log it."""
-        split, (nats, tokens), updates = trainer.valid_split, trainer.valid_totals, trainer.get_num_updates()
+        split = trainer.valid_split
+        updates = trainer.get_num_updates()
+        nats, tokens = trainer.valid_totals.read()
         by_length = self.validation.nll(split)
         self.line.show(updates, split, float(stats["loss"]))
         for length, nll in by_length.items():
             stats[f"loss_{length}"] = nll / math.log(2)
             self.line.show(updates, f"at {length}", nll / math.log(2))
         trainer.metrics.add_training_row()
-        for length, nll in (({cfg.task.tokens_per_sample: nats / tokens} if tokens else {}) | by_length).items():
+        in_samples = {cfg.task.tokens_per_sample: nats / tokens} if tokens else {}
+        for length, nll in (in_samples | by_length).items():
             trainer.metrics.add(split, length, nll)
-        return stock_stats(cfg, trainer, stats, *more)
+        return upstream_stats(cfg, trainer, stats, *more)
 
-    def save(self, flags: Any, loss: float | None) -> None:
-        trainer, start = self.trainer, self.start
-        updates, next_epoch = trainer.get_num_updates(), trainer.batches.state_dict()["epoch"]
+    def save(self, flags: Any, trainer: RunTrainer, batches: Batches, loss: float | None) -> None:
+        start = self.start
+        updates = trainer.get_num_updates()
+        next_epoch = batches.state_dict()["epoch"]
+        seconds = trainer.cumulative_training_time()
         start.record.patience = dict(self.patience)
-        start.record.finished = why_finished(
-            self.cfg, updates, next_epoch, trainer.cumulative_training_time(), self.patience
-        )
+        start.record.finished = why_finished(self.cfg, updates, next_epoch, seconds, self.patience)
         if start.record.finished:
             trainer.metrics.add_training_row()
         if trainer.should_save_checkpoint_on_current_rank and not flags.no_save:
-            start.folder.keep_apart(start.later_work + (start.other_best if loss is not None else []))
-            start.later_work, start.other_best = [], start.other_best if loss is None else []
+            if loss is not None:
+                start.later_work += start.other_best
+                start.other_best = []
+            start.folder.keep_apart(start.later_work)
+            start.later_work = []
             if trainer.is_data_parallel_master:
                 trainer.task.alibi_vocabulary.save(start.folder.path)
-        save_whole(flags, trainer, trainer.batches, loss, start.folder.last)
+        save_whole(flags, trainer, batches, loss, start.folder.last)
         self.saved_updates = updates
 
     def save_last(self) -> None:
         if self.trainer.get_num_updates() != self.saved_updates:
-            self.save(Overlay(self.cfg.checkpoint, save_interval_updates=0, no_epoch_checkpoints=True), None)
+            only_last = Overlay(self.cfg.checkpoint, save_interval_updates=0, no_epoch_checkpoints=True)
+            self.save(only_last, self.trainer, self.trainer.batches, None)
 
     def finish(self) -> None:
         """fairseq does not save a run that ends between two of its --save-interval epochs."""
         self.trainer.metrics.add_training_row()
         self.save_last()
-
-
-class _Save:
-    """Stands in for fairseq's `save_checkpoint`, on which its loop looks for the best loss."""
-
-    def __init__(self, run: Run) -> None:
-        self.run = run
-
-    def __call__(self, flags: Any, trainer: Any, batches: Any, loss: float | None) -> None:
-        self.run.save(flags, loss)
-
-    @property
-    def best(self) -> float:
-        return checkpoint_utils.save_checkpoint.best
 
 
 class _Updates(iterators.GroupedIterator):

@@ -4,8 +4,8 @@ import filecmp
 import logging
 import re
 import shutil
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -38,36 +38,21 @@ def _saves_shards(cfg: Any) -> bool:
     return bool(cfg.distributed_training.ddp_backend == "fully_sharded" and cfg.distributed_training.use_sharded_state)
 
 
-@dataclass(frozen=True)
 class SaveFolder:
-    path: Path
-    suffix: str  # of this run's checkpoints
-    stamp_of_last: list[int]  # when the run chose its start
-
-    @classmethod
-    def of(cls, cfg: Any) -> "SaveFolder":
-        path, rank = Path(cfg.checkpoint.save_dir), cfg.distributed_training.distributed_rank
-        suffix = (cfg.checkpoint.checkpoint_suffix or "") + f"-shard{rank}" * _saves_shards(cfg)
-        return cls(path, suffix, stamp(path / f"checkpoint_last{suffix}.pt"))
-
-    @property
-    def last(self) -> Path:
-        return self.path / f"checkpoint_last{self.suffix}.pt"
-
-    @property
-    def best(self) -> Path:
-        return self.path / f"checkpoint_best{self.suffix}.pt"
-
-    @property
-    def metrics(self) -> Path:
-        return (self.path / METRICS).with_stem(Path(METRICS).stem + self.suffix.removesuffix("-shard0"))
+    def __init__(self, cfg: Any) -> None:
+        self.path = Path(cfg.checkpoint.save_dir)
+        self.suffix: str = cfg.checkpoint.checkpoint_suffix or ""  # of this run's checkpoints
+        if _saves_shards(cfg):
+            self.suffix += f"-shard{cfg.distributed_training.distributed_rank}"
+        self.last = self.path / f"checkpoint_last{self.suffix}.pt"
+        self.best = self.path / f"checkpoint_best{self.suffix}.pt"
+        self.metrics = (self.path / METRICS).with_stem(Path(METRICS).stem + self.suffix.removesuffix("-shard0"))
+        self._stamp_of_last = stamp(self.last)  # as the run chooses its start
 
     def checkpoints(self, kinds: str = f"_last|{_NUMBERED}|{_BEST}") -> list[Path]:
         """Those under names that a run writes."""
         pattern = re.compile(rf"checkpoint({kinds}){re.escape(self.suffix)}\.pt")
-        return sorted(
-            path for path in self.path.glob("checkpoint*.pt") if pattern.fullmatch(path.name) and path.exists()
-        )
+        return sorted(path for path in self.path.glob("*.pt") if pattern.fullmatch(path.name) and path.exists())
 
     def best_checkpoints(self) -> list[Path]:
         return self.checkpoints(_BEST)
@@ -86,20 +71,18 @@ class SaveFolder:
 
     def file_to_restore(self, typed: str) -> Path | None:
         """What --restore-file names, unless that is the last checkpoint here."""
-        path = Path(typed).with_stem(Path(typed).stem + self.suffix) if typed.endswith(".pt") else Path(typed)
-        path = Path(typed) if Path(typed).stem.endswith(self.suffix) else path  # fairseq adds the suffix itself
+        path = Path(typed)
+        if typed.endswith(".pt") and not path.stem.endswith(self.suffix):  # fairseq adds the suffix itself
+            path = path.with_stem(path.stem + self.suffix)
         return None if typed == "checkpoint_last.pt" or (self.holds(path) and path.name == self.last.name) else path
 
-    def claimed(self) -> AbstractContextManager[None]:
-        return only_writer(self.path, self._refusal, _SECONDS_FOR_LAST_RUN_TO_END, LOCK + self.suffix)
-
-    def check_unchanged(self) -> None:
-        if stamp(self.last) != self.stamp_of_last:
-            raise UserError(self._refusal)
-
-    @property
-    def _refusal(self) -> str:
-        return f"another run is saving into {self.path}; wait for it, or choose another --save-dir"
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        refusal = f"another run is saving into {self.path}; wait for it, or choose another --save-dir"
+        with only_writer(self.path, refusal, _SECONDS_FOR_LAST_RUN_TO_END, LOCK + self.suffix):
+            if stamp(self.last) != self._stamp_of_last:
+                raise UserError(refusal)
+            yield
 
     def leftovers(self) -> list[Path]:
         return [path for path in self.path.glob(f"checkpoint*{self.suffix}.pt{ASIDE}") if path.is_file()]
@@ -111,6 +94,12 @@ class SaveFolder:
                 aside.replace(aside.with_name(aside.name.removesuffix(ASIDE)))
             else:
                 aside.unlink()
+
+    def complete_last_save(self) -> None:
+        """For a run that has nothing left to train."""
+        if self.leftovers():
+            with self.claimed():
+                self.clear_leftovers()
 
     def keep_apart(self, paths: list[Path]) -> None:
         """Gives each a name that no run writes. The last one also stays, until its successor is whole."""
@@ -136,13 +125,6 @@ def _updates(path: Path) -> int:
         return 0
 
 
-def complete_last_save(flags: Any, folder: SaveFolder) -> None:
-    """For a run that has nothing left to train."""
-    if not flags.no_save and folder.leftovers():
-        with folder.claimed():
-            folder.clear_leftovers()
-
-
 def save_whole(flags: Any, trainer: Any, batches: Any, loss: float | None, last: Path) -> None:
     """fairseq's `save_checkpoint`, which chooses the names and deletes old files, with safe writing."""
     names = _Names(None if flags.no_last_checkpoints else last)
@@ -159,7 +141,8 @@ class _Names:
     """Each is written beside its place. Once all are on disk they are renamed, the last checkpoint first."""
 
     def __init__(self, last: Path | None) -> None:
-        self.last, self.waiting = last, list[Path]()
+        self.last = last
+        self.waiting: list[Path] = []
 
     def write(self, state: Any, name: str, async_write: bool = False) -> None:
         self.waiting.append(path := Path(name))

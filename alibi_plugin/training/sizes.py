@@ -4,7 +4,7 @@ import math
 import os
 import resource
 import shutil
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,36 +20,28 @@ _LARGEST_NODE_BYTES = 2**42
 _LIMIT_FILES = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")  # a container's
 
 
-@dataclass(frozen=True)
 class Footprint:
     """Of the weights, their gradients, and the optimizer's state."""
 
-    cfg: Any
-    parameters: int
-
-    @property
-    def precision(self) -> str:
-        return next((name for name in ("fp16", "bf16", "amp") if self.cfg.common[name]), "fp32")
-
-    @property
-    def _has_two_copies(self) -> bool:
-        """In half precision and in float32."""
-        common = self.cfg.common
-        return (common.fp16 or common.bf16) and not (common.memory_efficient_fp16 or common.memory_efficient_bf16)
-
-    @property
-    def _moments(self) -> int:
-        optimizer = self.cfg.optimizer
-        return _MOMENTS.get(optimizer._name, 1) or int(bool(getattr(optimizer, "momentum", 0)))
+    def __init__(self, cfg: Any, parameters: int) -> None:
+        common = cfg.common
+        self.cfg = cfg
+        self.parameters = parameters
+        self.precision = next((name for name in ("fp16", "bf16", "amp") if common[name]), "fp32")
+        # In bytes for each parameter.
+        self.half = 2 if common.fp16 or common.bf16 else 0
+        self.master = 4 if self.half and not (common.memory_efficient_fp16 or common.memory_efficient_bf16) else 0
+        self.moments = 4 * (_MOMENTS.get(cfg.optimizer._name, 1) or int(bool(getattr(cfg.optimizer, "momentum", 0))))
+        self.average = 4 + self.half if cfg.ema.store_ema else 0
 
     def state_bytes(self, processes: int) -> float:
         """For each process."""
-        distributed, is_half = self.cfg.distributed_training, self.precision in ("fp16", "bf16")
+        distributed = self.cfg.distributed_training
         if distributed.ddp_backend == "fully_sharded":
-            return self.parameters * (2 * is_half + 8 + 4 * self._moments) / processes
-        moments = 4 * self._moments / (processes if distributed.zero_sharding == "os" else 1)
-        weights = 12 if self._has_two_copies else 4 if is_half else 8
-        return self.parameters * (weights + moments + self.cfg.ema.store_ema * (4 + 2 * is_half))
+            return self.parameters * (self.half + 8 + self.moments) / processes
+        moments = self.moments / processes if distributed.zero_sharding == "os" else self.moments
+        weights_and_gradients = 2 * ((self.half or 4) + self.master)
+        return self.parameters * (weights_and_gradients + moments + self.average)
 
     def device_bytes(self, network: NetworkConfig, batch_tokens: int, processes: int) -> float:
         hidden = (4 if network.gated_ffn else 2) * network.decoder_ffn_embed_dim
@@ -61,9 +53,10 @@ class Footprint:
 
     @property
     def checkpoint_bytes(self) -> float:
-        optimizer = (self._moments + self._has_two_copies) * (not self.cfg.checkpoint.no_save_optimizer_state)
-        averages = self.cfg.ema.store_ema * (1 + (self.precision in ("fp16", "bf16")))
-        return self.parameters * 4 * (1 + optimizer + averages)
+        """fairseq saves weights of half precision in 4 bytes too."""
+        optimizer = 0 if self.cfg.checkpoint.no_save_optimizer_state else self.moments + self.master
+        average = self.average + self.half if self.average else 0
+        return self.parameters * (4 + optimizer + average)
 
 
 def parameters_of(model: torch.nn.Module) -> int:
@@ -109,17 +102,17 @@ def _host_bytes() -> int:
 
 
 def free_disk_bytes(folder: Path) -> int:
-    return shutil.disk_usage(
-        next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
-    ).free
+    nearest = next(each for each in (folder.absolute(), *folder.absolute().parents) if each.exists())
+    return shutil.disk_usage(nearest).free
 
 
 def names_of_a_save(cfg: Any) -> int:
-    """At most: the last, the best and the numbered one, each a file of its own."""
-    flags, validates = cfg.checkpoint, not cfg.dataset.disable_validation
+    """At most: the last, the numbered, the best and the numbered best one, each a file of its own."""
+    flags = cfg.checkpoint
     numbered = flags.save_interval_updates > 0 or not flags.no_epoch_checkpoints
-    names = (not flags.no_last_checkpoints) + numbered + validates * (1 + (flags.keep_best_checkpoints > 0))
-    return 0 if flags.no_save else names
+    best = not cfg.dataset.disable_validation
+    written = [not flags.no_last_checkpoints, numbered, best, best and flags.keep_best_checkpoints > 0]
+    return 0 if flags.no_save else sum(written)
 
 
 def check_disk(cfg: Any, model: torch.nn.Module) -> None:
@@ -140,6 +133,5 @@ def files_kept(cfg: Any, updates: int | None, updates_an_epoch: float) -> int:
     by_updates = kept(updates_in_all / every, flags.keep_interval_updates) if every > 0 else 0
     epochs = 0 if flags.no_epoch_checkpoints else updates_in_all / updates_an_epoch / flags.save_interval
     best_and_last = 2 + max(0, flags.keep_best_checkpoints)
-    return (
-        0 if flags.no_save else by_updates + kept(epochs, flags.keep_last_epochs) + best_and_last + names_of_a_save(cfg)
-    )
+    files = by_updates + kept(epochs, flags.keep_last_epochs) + best_and_last + names_of_a_save(cfg)
+    return 0 if flags.no_save else files

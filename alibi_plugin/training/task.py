@@ -7,7 +7,7 @@ from typing import Any, Optional
 
 import torch
 from fairseq import tasks
-from fairseq.data import ConcatDataset, MonolingualDataset
+from fairseq.data import ConcatDataset, MonolingualDataset, NestedDictionaryDataset
 from fairseq.data.indexed_dataset import infer_dataset_impl
 from fairseq.tasks.language_modeling import LanguageModelingConfig, LanguageModelingTask
 
@@ -15,6 +15,7 @@ from alibi_plugin.checkpoints.reading import make_record
 from alibi_plugin.compat.eval_lm import loader_of_every_token
 from alibi_plugin.compat.flags import TRANSFORMERS
 from alibi_plugin.compat.generating import continue_prompts
+from alibi_plugin.compat.parsing import TASK
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 from alibi_plugin.network import NetworkConfig
@@ -23,8 +24,6 @@ from alibi_plugin.options import PAD, check_length
 from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training.epochs import longest_sample, recut
 from alibi_plugin.training.text import Text, missing_split, shard_folders, shared_vocabulary
-
-TASK = "language_modeling"
 
 expect(LanguageModelingTask, "load_dataset", "paths[(epoch - 1) % len(paths)]")
 expect(LanguageModelingTask, "eval_lm_dataloader", "ignore_invalid_inputs=True")
@@ -56,11 +55,8 @@ class AlibiTask(LanguageModelingTask):
             raise UserError("--tokens-per-sample must be at least 1, and above any --context-window")
         check_length(args.tokens_per_sample, "--tokens-per-sample")
         vocabulary = shared_vocabulary(args.data) if args.data else None
-        try:
-            task = super().setup_task(args, **kwargs)
-        except Exception:
-            _ = vocabulary and vocabulary.symbols  # says what is wrong with it, if that is the cause
-            raise
+        _ = vocabulary and vocabulary.symbols  # refuses a faulty dictionary, on which fairseq would fail obscurely
+        task = super().setup_task(args, **kwargs)
         task.alibi_vocabulary = vocabulary
         return task
 
@@ -82,26 +78,23 @@ class AlibiTask(LanguageModelingTask):
     def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any) -> None:
         """In training, validation reads every shard, and lines that are too long are cut instead of skipped."""
         if self.text is None:
-            return self._load_shard(split, epoch, combine)
+            self._load_shard(split, epoch, combine)
+            return
         if split == self.batching.train_subset:
             epochs, max_tokens = [epoch], self.batching.max_tokens
         else:
             folders = dict.fromkeys(part.parent for part in self.text.valid[split])
             epochs = [shard_folders(self.args.data).index(folder) + 1 for folder in folders]
             max_tokens = self.batching.max_tokens_valid
-        lines = []
-        for each in epochs:
-            self._load_shard(split, each, combine)
-            lines.append(self.datasets[split].dataset.dataset)
-        samples, longest = self.datasets[split], longest_sample(self.args, max_tokens)
+        lines = [self._load_shard(split, each, combine).dataset.dataset for each in epochs]
+        samples = self.datasets[split]
+        longest = longest_sample(self.args, max_tokens)
         if len(lines) > 1 or (longest and samples.sizes.max() > longest):
             joined = ConcatDataset(lines) if len(lines) > 1 else lines[0]
-            self.datasets[split] = recut(
-                samples, joined, self.args.tokens_per_sample, self.args.sample_break_mode, longest
-            )
-        return None
+            length, mode = self.args.tokens_per_sample, self.args.sample_break_mode
+            self.datasets[split] = recut(samples, joined, length, mode, longest)
 
-    def _load_shard(self, split: str, epoch: int, combine: bool) -> None:
+    def _load_shard(self, split: str, epoch: int, combine: bool) -> Any:
         folders = shard_folders(self.args.data)
         folder = folders[(epoch - 1) % len(folders)]
         _check_format(folder / split, self.args.dataset_impl)
@@ -109,6 +102,7 @@ class AlibiTask(LanguageModelingTask):
             super().load_dataset(split, epoch, combine)
         except FileNotFoundError:
             raise missing_split(folder, split) from None
+        return self.datasets[split]
 
     def filter_indices_by_size(
         self, indices: Any, dataset: Any, max_positions: Any = None, ignore_invalid_inputs: bool = False
@@ -124,12 +118,10 @@ class AlibiTask(LanguageModelingTask):
     def get_batch_iterator(self, dataset: Any, max_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
         if max_tokens and isinstance(dataset, MonolingualDataset) and dataset.sizes.max() > max_tokens:
             raise _too_long(dataset, max_tokens, "a whole batch", "--max-tokens and any --max-tokens-valid")
-        try:
-            return super().get_batch_iterator(dataset, max_tokens, *args, **kwargs)
-        except AssertionError as error:
-            if "max_tokens" not in str(error):
-                raise
-            raise UserError("a prompt is longer than a whole batch; raise --max-tokens") from None
+        prompts = range(len(dataset)) if isinstance(dataset, NestedDictionaryDataset) else ()
+        if max_tokens and any(dataset.num_tokens(prompt) > max_tokens for prompt in prompts):
+            raise UserError("a prompt is longer than a whole batch; raise --max-tokens")
+        return super().get_batch_iterator(dataset, max_tokens, *args, **kwargs)
 
     def begin_epoch(self, epoch: int, model: Any) -> None:
         if self.text is None and any(is_training_loop(frame.f_globals) for frame, _ in traceback.walk_stack(None)):

@@ -52,7 +52,9 @@ class Text:
     """Opening it checks and hashes every file that is not among the `known` ones of an earlier start."""
 
     def __init__(self, cfg: Any, words: int, known: dict[str, list[Any]]) -> None:
-        self.words, self._known, self.hashes = words, known, dict[str, list[Any]]()
+        self.words = words
+        self._known = known
+        self.hashes: dict[str, list[Any]] = {}  # by file: its SHA-256, and its stamp at that time
         folders, flags = shard_folders(cfg.task.data), cfg.dataset
         splits = ["valid"] if flags.combine_valid_subsets else flags.valid_subset.split(",")
         self.valid = {split: self._valid_split(folders, split, bool(flags.combine_valid_subsets)) for split in splits}

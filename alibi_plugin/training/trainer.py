@@ -2,7 +2,7 @@
 
 import ast
 import math
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,9 +15,8 @@ from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 from alibi_plugin.names import without_local_paths
 from alibi_plugin.training import epochs, optimizer
-from alibi_plugin.training.metrics import Metrics, totals
+from alibi_plugin.training.metrics import Metrics, ProgressLine, Totals
 from alibi_plugin.training.start import Start
-from alibi_plugin.training.terminal import ProgressLine
 
 _BATCH_SETTINGS = "--max-tokens (and raise --update-freq to match), or add --checkpoint-activations"
 _SMOOTHING = 0.1  # the newest update's share in the loss on the progress line
@@ -32,25 +31,28 @@ expect(checkpoint_utils, "save_checkpoint", "save_checkpoint.best")
 class RunTrainer(Trainer):
     def __init__(self, start: Start, line: ProgressLine, *args: Any) -> None:
         super().__init__(*args)
-        self.start, self.line, self.metrics = start, line, Metrics(start.record, self)
+        self.start = start
+        self.line = line
+        self.metrics = Metrics(start.record, self)
         self.batches: Any = None  # the epoch's
-        self.valid_split, self.valid_totals = "", (0.0, 0)  # of the validation in progress
+        self.valid_split = ""  # of the validation in progress
+        self.valid_totals = Totals(self.device)
         self._is_in_step = False
 
     def load_start(self) -> epochs.Batches:
         """In place of fairseq's `load_checkpoint`, which would make the choices again."""
-        start, extra = self.start, self._load_file() if self.start.path else {}
+        start = self.start
+        extra = self._load_file() if start.path else {}
         place = {} if "reset_dataloader" in start.resets else extra.get("train_iterator", {})
         self.get_train_iterator(place.get("epoch", 1))
         if place and start.layout:
-            self.batches = epochs.go_on(self.batches, place, start.layout, epochs.Layout.of({"cfg": self.cfg}))
+            self.batches = epochs.go_on(self.batches, place, start.layout, epochs.Layout.of(self.cfg))
         if "reset_optimizer" in start.resets:
             self._previous_training_time = 0.0
         elif extra:
             self._previous_training_time = float(self._previous_training_time)
-            self._continue_schedule(
-                extra, epoch_ended=not (place.get("iterations_in_epoch", 1) or place.get("earlier"))
-            )
+            epoch_ended = not (place.get("iterations_in_epoch", 1) or place.get("earlier"))
+            self._continue_schedule(extra, epoch_ended)
         self.lr_step(self.batches.epoch)
         wall = metrics.get_meter("default", "wall")  # a loaded one is stopped
         wall.start()
@@ -58,28 +60,24 @@ class RunTrainer(Trainer):
         return self.batches
 
     def _load_file(self) -> dict[str, Any]:
-        start, ema, decoder = self.start, self.cfg.ema, self.get_model().decoder
-        loading: AbstractContextManager[None] = nullcontext()
-        if hasattr(decoder, "keeping_own_weights"):
-            loading = decoder.keeping_own_weights(start.changes)
-        overrides = ast.literal_eval(self.cfg.checkpoint.optimizer_overrides)
-        stores_average, ema.store_ema = ema.store_ema, ema.store_ema and start.has_average  # or it begins afresh
+        start, ema = self.start, self.cfg.ema
+        keeping_own_weights = getattr(self.get_model().decoder, "keeping_own_weights", nullcontext)
+        stores_average = ema.store_ema
+        ema.store_ema = stores_average and start.has_average  # or else the average begins afresh
         try:
-            with loading:
-                resets = (
-                    "reset_optimizer" in start.resets,
-                    not start.keeps_schedule,
-                    overrides,
-                    "reset_meters" in start.resets,
+            with keeping_own_weights(start.changes):
+                return self.load_checkpoint(
+                    str(start.path),
+                    reset_optimizer="reset_optimizer" in start.resets,
+                    reset_lr_scheduler=not start.keeps_schedule,
+                    optimizer_overrides=ast.literal_eval(self.cfg.checkpoint.optimizer_overrides),
+                    reset_meters="reset_meters" in start.resets,
                 )
-                return self.load_checkpoint(str(start.path), *resets)
-        except Exception as error:  # fairseq raises no narrower type
-            if not (isinstance(cause := error.__context__, RuntimeError) and "state_dict" in str(cause)):
+        except Exception as error:  # fairseq hides any failure to load the weights behind a bare Exception
+            if type(error) is not Exception or not isinstance(error.__context__, RuntimeError | UserError):
                 raise
-            misfit = str(cause).splitlines()[1].strip()[:200]
-            raise UserError(
-                f"the weights in {start.path} don't fit this model ({misfit}); use its sizes and parts"
-            ) from None
+            cause = str(error.__context__).strip().splitlines()[-1].strip()[:200]
+            raise UserError(f"the weights in {start.path} don't fit this model ({cause}); use its sizes") from None
         finally:
             ema.store_ema = stores_average
 
@@ -108,7 +106,7 @@ class RunTrainer(Trainer):
         state = super().state_dict()
         state["cfg"] = without_local_paths(state["cfg"])
         state["cfg"]["task"].pop("valid_lengths", None)  # fairseq without the plugin refuses a key that it lacks
-        state["task_state"] |= make_record(self.task.alibi_vocabulary, self.start.record)
+        state["task_state"] |= make_record(self.task.alibi_vocabulary, self.metrics.current_record())
         if state.get("last_optimizer_state"):
             state["last_optimizer_state"] = state["last_optimizer_state"] | optimizer.exact_state(self.optimizer)
         if self.cfg.ema.store_ema:
@@ -137,7 +135,8 @@ class RunTrainer(Trainer):
         return self.batches
 
     def get_valid_iterator(self, subset: str, **options: Any) -> Any:
-        self.valid_split, self.valid_totals = subset, (0.0, 0)
+        self.valid_split = subset
+        self.valid_totals = Totals(self.device)
         return super().get_valid_iterator(subset, **options)
 
     def train_step(self, samples: list[Any], raise_oom: bool = True) -> Any:
@@ -156,12 +155,11 @@ class RunTrainer(Trainer):
 
     def _reduce_and_log_stats(self, logging_outputs: Any, sample_size: Any, grad_norm: Any = None) -> Any:
         """The logs are those of all ranks."""
-        nats, tokens = totals(logging_outputs)
+        totals = self.metrics.unlogged if self._is_in_step else self.valid_totals
+        totals.add(logging_outputs)
         logged = super()._reduce_and_log_stats(logging_outputs, sample_size, grad_norm)
         if not self._is_in_step:
-            self.valid_totals = self.valid_totals[0] + nats, self.valid_totals[1] + tokens
             return logged
-        self.metrics.count_update((nats, tokens))
         if self.get_num_updates() % self.cfg.common.log_interval == 0:
             self.metrics.add_training_row()
         self.line.show(self.get_num_updates(), "loss", float(logged["loss"]), _SMOOTHING)

@@ -3,14 +3,13 @@
 import math
 import re
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.checkpoints.reading import State, settings
+from alibi_plugin.checkpoints.checkpoint import network_with
+from alibi_plugin.checkpoints.reading import settings
 from alibi_plugin.data.corpus import read_ids
 from alibi_plugin.devices import Ranks
 from alibi_plugin.errors import UserError, out_of_memory_advice
@@ -31,11 +30,12 @@ def valid_lengths(cfg: Any) -> list[int]:
     return [] if cfg.dataset.disable_validation else lengths
 
 
-def measure_of(state: State, text: Text, is_released: bool = False) -> list[Any] | None:
+def measure_of(cfg: Any, text: Text, is_released: bool = False) -> list[Any] | None:
     """Losses are compared only where this is equal. None for one that is comparable with no other."""
-    task, batches, flags = (settings(state, section) for section in ("task", "dataset", "checkpoint"))
-    split, metric = (batches.get("valid_subset") or "valid").split(",")[0], flags.get("best_checkpoint_metric", "loss")
-    criterion, longest = settings(state, "criterion"), longest_sample(task, batches.get("max_tokens_valid"))
+    task, batches, flags, criterion = (settings(cfg, each) for each in ("task", "dataset", "checkpoint", "criterion"))
+    split = (batches.get("valid_subset") or "valid").split(",")[0]
+    metric = flags.get("best_checkpoint_metric", "loss")
+    longest = longest_sample(task, batches.get("max_tokens_valid"))
     # Earlier releases read one shard, counted <s>, left words out of the adaptive loss, and cut no line.
     was_other = len(text.valid.get(split, ())) != 1 or task.get("add_bos_token") or longest
     if is_released and (was_other or criterion.get("_name") == "adaptive_loss"):
@@ -43,31 +43,23 @@ def measure_of(state: State, text: Text, is_released: bool = False) -> list[Any]
     measure = [text.valid_sha256.get(split), metric, bool(flags.get("maximize_best_checkpoint_metric"))]
     if re.fullmatch(r"loss_\d+", metric):
         return measure
-    samples = [
-        task.get("tokens_per_sample"),
-        str(task.get("sample_break_mode")),
-        str(task.get("shorten_method")),
-        longest,
-    ]
-    return [
-        *measure,
-        *samples,
-        batches.get("max_valid_steps"),
-        criterion.get("label_smoothing"),
-        criterion.get("sentence_avg"),
-    ]
+    samples = [task.get("tokens_per_sample"), str(task.get("sample_break_mode")), str(task.get("shorten_method"))]
+    counting = [batches.get("max_valid_steps"), criterion.get("label_smoothing"), criterion.get("sentence_avg")]
+    return [*measure, *samples, longest, *counting]
 
 
 class LongValidation:
     """Scores the validation splits in windows of other lengths, with the code of `alibi-lm eval`."""
 
     def __init__(self, trainer: Any, text: Text, network: NetworkConfig | None) -> None:
-        self.trainer, self.text, self.config = trainer, text, network
+        self.trainer = trainer
+        self.text = text
+        self.config = network
         self.lengths = valid_lengths(trainer.cfg)
+        if self.lengths:
+            self._check()
 
-    def check(self) -> None:
-        if not self.lengths:
-            return
+    def _check(self) -> None:
         task = self.trainer.cfg.task
         sharded = self.trainer.is_fsdp and self.trainer.cfg.distributed_training.use_sharded_state
         if self.config is None or task.add_bos_token or task.output_dictionary_size >= 0 or sharded:
@@ -77,16 +69,12 @@ class LongValidation:
             )
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             limit = self.config.new_position().max_length
-        if limit is not None and max(self.lengths) > limit:
-            raise UserError(
-                f"--valid-lengths {max(self.lengths)} is beyond this model's table of {limit} positions; "
-                "lower it, or raise --max-target-positions"
-            )
+        longest = max(self.lengths)
+        if limit is not None and longest > limit:
+            raise UserError(f"--valid-lengths {longest} is beyond this model's table of {limit} positions; lower it")
         for split, ids in self.ids.items():
-            if max(self.lengths) > len(ids):
-                raise UserError(
-                    f"--valid-lengths {max(self.lengths)} is over the {split} split's {len(ids):,} tokens; lower it"
-                )
+            if longest > len(ids):
+                raise UserError(f"--valid-lengths {longest} is over the {split} split's {len(ids):,} tokens; lower it")
 
     @cached_property
     def ids(self) -> dict[str, np.ndarray]:
@@ -100,9 +88,12 @@ class LongValidation:
         """In nats a token, by length."""
         if not self.lengths:
             return {}
-        trainer, network, ids = self.trainer, self._network(), self.ids[split][:first_tokens]
+        trainer = self.trainer
+        network = self._network()
+        ids = self.ids[split][:first_tokens]
         ranks = Ranks(trainer.device, trainer.data_parallel_rank, trainer.data_parallel_world_size)
-        batch_tokens, by_length = ranks.least(batch_tokens_for(network)), {}
+        batch_tokens = ranks.least(batch_tokens_for(network))
+        by_length = {}
         for length in self.lengths:
             with out_of_memory_advice("--valid-lengths"):
                 losses = window_losses(network, ids, length, length, batch_tokens, ranks, lambda _: None)
@@ -117,6 +108,5 @@ class LongValidation:
         if isinstance(model.decoder, Transformer) and not self.trainer.is_fsdp:
             return model.decoder.eval()
         assert self.config is not None
-        weights, vocabulary = model.state_dict(), self.trainer.task.alibi_vocabulary
-        copy = Checkpoint(Path(), {"model": weights}, self.config, vocabulary, "").network()
+        copy = network_with(self.config, model.state_dict(), "the model in training")
         return copy.to(self.trainer.device, next(model.parameters()).dtype)

@@ -1,6 +1,7 @@
 """Other people's checkpoints, damaged ones, and those of earlier releases."""
 
 import argparse
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -10,11 +11,13 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.logging.meters import AverageMeter
 from helpers import (
+    ADAPTIVE,
     ROOT,
     SHARED,
     STOCK_WIDTHS,
     alibi_lm,
     altered,
+    assert_same_weights,
     evaluate,
     fairseq_eval_lm,
     fairseq_train,
@@ -28,6 +31,7 @@ from omegaconf import OmegaConf
 
 import alibi_plugin
 from alibi_plugin import UserError
+from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.data.corpus import read_manifest
 from alibi_plugin.evaluation.results import read_results
 
@@ -179,7 +183,7 @@ def test_a_damaged_checkpoint_is_named_with_the_newest_good_one(corpus, trained,
             "holds a transformer_iwslt_de_en model",
         ),
         (lambda state: state.pop("model"), "is not a fairseq checkpoint"),
-        (lambda state: state["task_state"]["alibi_plugin"].update(format_version=2), "has format 2"),
+        (lambda state: state["task_state"]["alibi_plugin"].update(format_version=3), "has format 3"),
         (lambda state: state.pop("task_state"), "records no dictionary"),
         (lambda state: state["cfg"]["model"].update(add_bos_token=True), "expects <s>"),
         (lambda state: state["cfg"]["model"].update(position="t5"), "does not fit --position t5"),
@@ -221,3 +225,63 @@ def test_a_checkpoint_holds_no_local_path_and_fairseq_still_finds_its_dictionary
         assert b"secret_name" not in path.read_bytes() and bytes(tmp_path.parent) not in path.read_bytes()
     _, _, task = checkpoint_utils.load_model_ensemble_and_task([str(last)])
     assert len(task.source_dictionary) == 80
+
+
+def not_zipped(checkpoint, path):
+    torch.save(torch.load(checkpoint), path, _use_new_zipfile_serialization=False)
+    return path
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_hash_is_that_of_the_file_that_was_opened(trained, tmp_path, monkeypatch, zipped):
+    path = (shutil.copyfile if zipped else not_zipped)(trained(), tmp_path / "checkpoint_last.pt")
+    later, content, load = shutil.copyfile(trained(ADAPTIVE), tmp_path / "later.pt"), path.read_bytes(), torch.load
+
+    def load_after_a_save(*args, **options):
+        if later.exists():
+            later.replace(path)
+        return load(*args, **options)
+
+    monkeypatch.setattr(torch, "load", load_after_a_save)
+    opened = Checkpoint.open(path)
+    assert not later.exists()
+    assert opened.sha256 == hashlib.sha256(content).hexdigest()
+    torch.testing.assert_close(opened.state["model"], weights(trained()), atol=0, rtol=0)
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs the kernel's count of bytes read")
+def test_opening_reads_a_checkpoint_once(trained, tmp_path):
+    def bytes_read():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    path = altered(trained(), tmp_path / "large.pt", lambda state: state.update(ballast=torch.zeros(5_000_000)))
+    Checkpoint.open(trained())  # which imports all that is needed
+    before = bytes_read()
+    opened = Checkpoint.open(path)
+    assert 1 <= (bytes_read() - before) / path.stat().st_size < 1.2
+    assert opened.sha256 == hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+WITHOUT_FAIRSEQ = """
+import sys
+sys.modules.update(dict.fromkeys(["fairseq", "fairseq_cli", "hydra", "omegaconf"]))
+from alibi_plugin import cli
+
+for index, path in enumerate(sys.argv[1:]):
+    print("status", cli.main(["convert", "--path", path, "--out", f"{index}.pt"]), flush=True)
+print("status", cli.main(["doctor", "--train", "data"]), flush=True)
+print("status", cli.main(["doctor"]))
+"""
+
+
+def test_without_fairseq_our_checkpoints_convert_and_the_others_ask_for_it(corpus, trained, tmp_path):
+    adaptive = trained(ADAPTIVE)
+    ours = [adaptive, not_zipped(adaptive, tmp_path / "plain.pt"), FORMAT_1 / "checkpoint.pt", FORMAT_1 / "runs/t5.pt"]
+    metered = altered(adaptive, tmp_path / "metered.pt", lambda state: state.update(meter=AverageMeter()))
+    (tmp_path / "script.py").write_text(WITHOUT_FAIRSEQ)
+    printed = run("python", "script.py", *ours, metered, trained(STOCK_WIDTHS, arch="transformer_lm"), cwd=tmp_path)
+    assert [line[-1] for line in printed.splitlines() if line.startswith("status")] == list("00001110"), printed
+    assert printed.count("needs fairseq, which can't be imported") == 3 and "needed only to train" in printed
+    for converted in (tmp_path / "0.pt", tmp_path / "1.pt"):
+        assert_same_weights(adaptive, converted)
+        assert fairseq_eval_lm(corpus, converted) == fairseq_eval_lm(corpus, adaptive)

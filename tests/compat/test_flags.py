@@ -1,4 +1,4 @@
-"""Every flag of fairseq's commands gives the right result, or one line that says why not."""
+"""The flags of fairseq's commands: which are refused in one line, and the results of those that we patch."""
 
 import contextlib
 import io
@@ -46,8 +46,8 @@ COMMANDS = {
     "fairseq-train": (options.get_training_parser, "--arch transformer_lm_alibi --optimizer sgd --max-tokens 9"),
 }
 
-# The audit. A flag is honoured, or can't change the result, or has a rule in compat/flags.py, or is both honoured
-# and bounded by a rule.
+# The audit: a flag is listed here, or else a rule in compat/flags.py must refuse it. The lists come from reading
+# fairseq's source, and this file runs only some of their flags. A listed flag may still be bounded by a rule.
 RUNNING = """help no_progress_bar log_interval log_format log_file aim_repo aim_run_hash tensorboard_logdir
     wandb_project azureml_logging seed cpu user_dir empty_cache_freq all_gather_list_size profile reset_logging
     suppress_crashes plasma_path num_workers data_buffer_size required_seq_len_multiple
@@ -74,7 +74,7 @@ HARMLESS = {
 ALWAYS = """data task fp16 bf16 memory_efficient_fp16 memory_efficient_bf16 max_tokens batch_size add_bos_token
     future_target output_dictionary_size criterion"""
 SAMPLES = "tokens_per_sample sample_break_mode shorten_method shorten_data_split_list dataset_impl"
-HONOURED = {
+READ = {
     "fairseq-eval-lm": f"""{ALWAYS} {SAMPLES} path model_overrides gen_subset post_process output_word_probs
         output_word_stats context_window softmax_batch""",
     "fairseq-interactive": f"""{ALWAYS} path model_overrides post_process tokenizer bpe beam nbest max_len_a max_len_b
@@ -115,12 +115,12 @@ def another_value(action):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_is_honoured_or_harmless_or_really_refused(command):
+def test_every_flag_that_is_not_listed_is_really_refused(command):
     training = command == "fairseq-train"
     extra = "--criterion label_smoothed_cross_entropy" if training else ""
     groups = parse(command, extra)._action_groups
     groups = [group for group in groups if not (training and group.title in NOT_ABOUT_LANGUAGE_MODELS)]
-    accepted = {*HONOURED[command].split(), *HARMLESS[command].split(), *(REFUSED_BY_THE_MODEL if training else ())}
+    accepted = {*READ[command].split(), *HARMLESS[command].split(), *(REFUSED_BY_THE_MODEL if training else ())}
     others = [action for group in groups for action in group._group_actions if action.dest not in accepted]
     assert others
     for action in others:

@@ -67,9 +67,12 @@ def test_a_check_predicts_the_run_and_writes_nothing(flags, corpus, tmp_path):
     ],
 )
 def test_a_check_fails_where_the_run_would(flags, corpus, tmp_path, capsys):
-    with pytest.raises(BaseException):  # noqa: B017
-        run_fairseq_train(train_words(corpus, tmp_path / "real", flags))
-    assert "error" in refusal(capsys, "doctor --train", *train_words(corpus, tmp_path / "run", flags))
+    words = train_words(corpus, tmp_path / "run", flags)
+    with pytest.raises((alibi_plugin.UserError, SystemExit)) as failure:
+        run_fairseq_train(words)
+    by_argparse = capsys.readouterr().err.rpartition("error: ")[2].strip()
+    cause = by_argparse if failure.type is SystemExit else str(failure.value)
+    assert cause and cause in refusal(capsys, "doctor --train", *words)
     assert not (tmp_path / "run").exists()
 
 
@@ -110,7 +113,8 @@ def test_training_scoring_and_the_gpu_tests_need_nothing_that_the_wheelhouse_lea
     (tmp_path / "lean.py").write_text(LEAN)
     absent = [*(name.replace("-", "_") for name in wheelhouse.LEFT_OUT), "transformers", "hypothesis", "tensorboard"]
     words = (tmp_path / "lean.py", ",".join(absent), texts, tmp_path / "data", tmp_path / "run")
-    printed = run("python", *words, env=os.environ | {"PYTHONPATH": f"{ROOT}/tests:{os.environ['PYTHONPATH']}"})
+    path = f"{ROOT}/tests:{ROOT}/tests/support:{ROOT}/tests/end_to_end:{os.environ['PYTHONPATH']}"
+    printed = run("python", *words, env=os.environ | {"PYTHONPATH": path})
     assert "--plot needs matplotlib" in printed and "this needs pyarrow" in printed
 
 

@@ -190,3 +190,9 @@ def test_hydra_train_uses_the_named_architectures_sizes(corpus, tmp_path):
         status=1,
     )
     assert printed.splitlines()[-1] == "error: --lr -1.0 must be at least 0; change it" and "Traceback" not in printed
+
+
+def test_fairseqs_parser_reads_optional_types_as_python_3_14_spells_them():
+    from fairseq.dataclass.utils import interpret_dc_type
+
+    assert [interpret_dc_type(each) for each in (int | None, list[str] | None, float)] == [int, list[str], float]

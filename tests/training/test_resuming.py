@@ -227,3 +227,27 @@ def test_the_logs_clock_goes_on(corpus, trained, tmp_path, caplog):
     caplog.set_level("INFO")
     fairseq_train(corpus, tmp_path, "--max-update 31")
     assert '"wall": "500' in caplog.text
+
+
+def test_a_signal_at_any_update_saves_that_update(corpus, tmp_path, monkeypatch):
+    """An epoch has 9 updates here, so the stops come before, at and after its end."""
+    flags, real = (
+        "--max-tokens 512 --update-freq 2 --max-update 14 --lr-scheduler reduce_lr_on_plateau",
+        Trainer.train_step,
+    )
+    whole, stops = fairseq_train(corpus, tmp_path / "whole", flags), []
+
+    def signalled(self, *args, **options):
+        os.kill(os.getpid(), (signal.SIGTERM, signal.SIGUSR1)[len(stops) % 2])
+        return real(self, *args, **options)
+
+    monkeypatch.setattr(Trainer, "train_step", signalled)
+    for updates in range(1, 14):
+        with pytest.raises(SystemExit) as stop:
+            fairseq_train(corpus, tmp_path, flags)
+        stops.append(stop.value.code)
+        assert read_checkpoint(tmp_path / "checkpoint_last.pt")["optimizer_history"][-1]["num_updates"] == updates
+    assert set(stops) == {128 + signal.SIGTERM, 128 + signal.SIGUSR1}
+    assert_same_weights(whole, fairseq_train(corpus, tmp_path, flags))
+    assert read_checkpoint(whole)["extra_state"]["train_iterator"]["epoch"] > 1
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL

@@ -270,7 +270,7 @@ def test_another_kind_of_model_may_change_its_dropout_and_nothing_else(corpus, f
         train("--residuals --max-update 6")
 
 
-def test_a_step_back_mends_a_damaged_last_checkpoint(start, refused, folder):
+def test_a_step_back_replaces_a_damaged_last_checkpoint(start, refused, folder):
     start("--save-interval-updates 2")
     (folder / "checkpoint_last.pt").write_bytes(b"half")
     assert "is damaged" in refused()
@@ -367,3 +367,9 @@ def test_fine_tuning_turns_a_stock_model_into_alibi_and_asks_about_any_other(cor
     learned, table = trained("--position learned"), "decoder.embed_positions.weight"
     finetuned(corpus, tmp_path / "learned", learned, "--position learned --tokens-per-sample 8")
     torch.testing.assert_close(weights(tmp_path / "learned/checkpoint_last.pt")[table], weights(learned)[table])
+
+
+def test_resuming_with_another_loss_names_the_flag(corpus, tmp_path):
+    fairseq_train(corpus, tmp_path)
+    with pytest.raises(UserError, match="pass --criterion cross_entropy"):
+        fairseq_train(corpus, tmp_path, "--criterion fused_cross_entropy --max-update 5")

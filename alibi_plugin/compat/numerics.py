@@ -1,11 +1,17 @@
-"""The adaptive loss counts every word, and the moving average of the weights moves each weight once."""
+"""Training computes the right numbers: the adaptive loss, the moving average of the weights, and half precision."""
 
+from argparse import Namespace
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fairseq.criterions.adaptive_loss import AdaptiveLoss
+from fairseq.dataclass import utils as config_utils
 from fairseq.models.ema.ema import EMA
+from fairseq.optim.amp_optimizer import AMPOptimizer
+from fairseq.tasks import FairseqTask
+from fairseq.trainer import Trainer
 
 from alibi_plugin.compat.patching import Function, Overlay, patch
 
@@ -45,3 +51,47 @@ def _keep_version_keys(original: Function, self: Any, state_dict: Any, *args: An
     """Without them the adaptive softmax refuses to load, and a decoder drops its final norm."""
     versions = {name: value for name, value in self.model.state_dict().items() if "version" in name}
     original(self, versions | state_dict, *args, **kwargs)
+
+
+@patch(config_utils, "override_module_args", expects="_override_attr(")
+def _bf16_needs_no_tpu(original: Function, args: Namespace) -> Any:
+    """Parsing --bf16 switches --tpu on. The plugin loads during that, so this is the first chance to undo it."""
+    if getattr(args, "bf16", False) and find_spec("torch_xla") is None:
+        args.tpu = False
+    return original(args)
+
+
+@patch(Trainer, "_build_optimizer", expects="optim.FP16Optimizer.build_optimizer")
+def _flatten_only_on_gpus(original: Function, self: Any) -> None:
+    if self.cfg.common.fp16 and not self.cuda:
+        self.cfg.common.fp16_no_flatten_grads = True
+    original(self)
+
+
+@patch(Trainer, "train_step", expects="torch.tensor(0.0).cuda()")
+def _survive_overflow_on_cpus(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    """fairseq skips an update whose fp16 gradients overflow, but calls `.cuda()` on the way."""
+    try:
+        return original(self, *args, **kwargs)
+    except (AssertionError, RuntimeError) as error:
+        if self.cuda or not isinstance(error.__context__, OverflowError):
+            raise
+        self.zero_grad()
+        return None
+
+
+@patch(FairseqTask, "train_step", expects="torch.cuda.amp.autocast")
+def _autocast_on_cpus(
+    original: Function, self: Any, sample: Any, model: Any, criterion: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """fairseq's autocast is for CUDA alone, so --amp did nothing on a CPU."""
+    if isinstance(optimizer, AMPOptimizer) and not next(model.parameters()).is_cuda:
+        criterion = torch.autocast("cpu", torch.bfloat16)(criterion)
+    return original(self, sample, model, criterion, optimizer, *args, **kwargs)
+
+
+@patch(AMPOptimizer, "step", expects="self.scaler.step(self.fp32_optimizer)")
+def _unscale_only_once(_: Function, self: Any) -> None:
+    """The scaler knows optimizers by identity. fairseq unscales torch's and steps its wrapper, which unscales again."""
+    self.scaler.step(self.optimizer)
+    self.scaler.update()
