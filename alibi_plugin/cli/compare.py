@@ -133,7 +133,7 @@ def _sweep(entries: list[str]) -> dict[str, tuple[int | None, tuple[str, ...]]]:
 
 
 def _check_setting(label: str, words: list[str]) -> None:
-    from alibi_plugin.training.plan import plan_training
+    from alibi_plugin.training.rehearsal import plan_training
 
     try:
         plan_training(words)
