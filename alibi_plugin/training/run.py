@@ -38,7 +38,7 @@ _TEXT_CHANGED = 1000  # among the reasons to stop, of which the others are signa
 
 @patch(distributed_utils, "call_main", expects="torch.multiprocessing.spawn(")
 def _launch(original: Function, cfg: Any, main: Function, **kwargs: Any) -> Any:
-    """In the process that the user started. Any other job than training a language model runs as it would."""
+    """In the process that the user started. Only the training of a language model gets our steps."""
     if getattr(cfg.task, "_name", None) != TASK or not is_training_loop(getattr(main, "__globals__", {})):
         with processes_on_cpus(cfg):
             return original(cfg, main, **kwargs)
@@ -123,7 +123,8 @@ class Run:
 
     def setup_task(self, cfg: Any) -> Any:
         task = tasks.setup_task(cfg)
-        task.text, task.batching = self.start.text, self.cfg.dataset
+        task.text = self.start.text
+        task.batching = self.cfg.dataset
         return task
 
     def load(self, _: Any, trainer: RunTrainer, **__: Any) -> tuple[None, Batches]:

@@ -74,10 +74,13 @@ class RunTrainer(Trainer):
                     reset_meters="reset_meters" in start.resets,
                 )
         except Exception as error:  # fairseq hides any failure to load the weights behind a bare Exception
-            if type(error) is not Exception or not isinstance(error.__context__, RuntimeError | UserError):
+            cause = error.__context__ if type(error) is Exception else None
+            if isinstance(cause, UserError):
+                raise cause from None
+            if not isinstance(cause, RuntimeError):
                 raise
-            cause = str(error.__context__).strip().splitlines()[-1].strip()[:200]
-            raise UserError(f"the weights in {start.path} don't fit this model ({cause}); use its sizes") from None
+            misfit = str(cause).strip().splitlines()[-1].strip()[:200]
+            raise UserError(f"the weights in {start.path} don't fit this model ({misfit}); use its sizes") from None
         finally:
             ema.store_ema = stores_average
 
