@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
-from alibi_plugin.files import write_findings
-from alibi_plugin.installation import findings, has_fairseq
 from alibi_plugin.options import positive
 
 if TYPE_CHECKING:
@@ -22,6 +20,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    from alibi_plugin.files import write_findings
+    from alibi_plugin.installation import findings
 
     arguments.check_files([("--json", args.json)])
     if args.train is not None:
@@ -40,6 +40,9 @@ def run(args: Namespace) -> None:
 
 
 def _check_training(args: Namespace) -> None:
+    from alibi_plugin.files import write_findings
+    from alibi_plugin.installation import has_fairseq
+
     if not has_fairseq():
         raise UserError("training needs fairseq, which can't be imported; add it as docs/install.md shows")
     from alibi_plugin.training.rehearsal import parsed, plan_training, time_training

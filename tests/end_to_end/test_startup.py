@@ -1,4 +1,4 @@
-"""The start-up hook, registration with fairseq, and the stock commands as a user starts them."""
+"""The start-up hook, registration with fairseq, and the upstream commands as a user starts them."""
 
 import os
 import re
@@ -42,7 +42,7 @@ def test_the_other_tests_shortcuts_leave_configs_as_they_are(corpus):
     commands = [train_words(corpus, "run", flags) for flags in (f"{ADAPTIVE} --bf16", "--alibi-slopes 1,2,3,4")]
     showing = "[OmegaConf.to_container(parsed(get_training_parser, words)) for words in commands]"
     imports = "from helpers import parsed; from omegaconf import OmegaConf; from fairseq.options import *"
-    printed = python(f"{imports}; commands = {commands!r}; print({showing})", cwd=ROOT / "tests")
+    printed = python(f"{imports}; commands = {commands!r}; print({showing})", cwd=ROOT / "tests" / "support")
     assert repr([OmegaConf.to_container(parsed(get_training_parser, words)) for words in commands]) in printed
 
 
@@ -144,7 +144,7 @@ def test_the_wheel_holds_the_hook_and_every_module(tmp_path):
     }
 
 
-def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):
+def test_upstream_commands_train_short_and_score_long_from_any_folder(corpus, tmp_path):
     run("fairseq-train", *train_words(corpus, "run", "--position sinusoidal"), cwd=tmp_path)
     scoring = ["--user-dir alibi_plugin --path run/checkpoint_last.pt --gen-subset valid --tokens-per-sample 300"]
     printed = run("fairseq-eval-lm", corpus, *scoring, cwd=tmp_path)
@@ -153,7 +153,7 @@ def test_stock_commands_train_short_and_score_long_from_any_folder(corpus, tmp_p
     assert float(re.search(r"Perplexity: (\S+)", printed)[1]) == pytest.approx(row["perplexity"], abs=0.006)
 
 
-def test_a_mistake_in_a_stock_command_gets_one_line(corpus, tmp_path):
+def test_a_mistake_in_an_upstream_command_gets_one_line(corpus, tmp_path):
     printed = run("fairseq-train", *train_words(corpus, tmp_path, "--position alibbi"), status=1)
     assert printed.splitlines()[-1].startswith("error: unknown position method 'alibbi'")
     assert "Traceback" not in printed
