@@ -36,7 +36,7 @@ def run(args: Namespace) -> None:
 
 
 def _check_setting(label: str, words: list[str]) -> None:
-    from alibi_plugin.training.plan import plan_training
+    from alibi_plugin.training.rehearsal import plan_training
 
     try:
         plan_training(words)
