@@ -1,8 +1,9 @@
-"""The one exception for mistakes that a user can mend."""
+"""The one exception for mistakes that a user can correct, and the checks that any layer makes."""
 
 import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 
@@ -33,3 +34,15 @@ def out_of_memory_advice(setting: str) -> Iterator[None]:
         if isinstance(error, MemoryError) or any(sign in str(error) for sign in signs):
             raise UserError(f"out of memory; lower {setting}") from error
         raise
+
+
+def has_fairseq() -> bool:
+    try:
+        return find_spec("fairseq") is not None
+    except ImportError:
+        return False
+
+
+def check_fairseq(what: str) -> None:
+    if not has_fairseq():
+        raise UserError(f"{what} needs fairseq, which is not installed; add it as docs/install.md shows")

@@ -8,11 +8,10 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from alibi_plugin.errors import UserError, first_line
+from alibi_plugin.errors import UserError, first_line, has_fairseq
 
 _REINSTALL = "install the package again, as docs/install.md shows"
 _OPTIONAL = {
@@ -44,13 +43,6 @@ def findings() -> Iterator[Finding]:
             yield Finding(topic, str(problem), True)
         except Exception as failure:  # a broken installation raises anything
             yield Finding(topic, f"{type(failure).__name__}: {first_line(failure)[:200]}; {_REINSTALL}", True)
-
-
-def has_fairseq() -> bool:
-    try:
-        return find_spec("fairseq") is not None
-    except ImportError:
-        return False
 
 
 def _version(name: str) -> str | None:

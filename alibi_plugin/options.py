@@ -28,7 +28,7 @@ def check_length(length: int, name: str) -> None:
 
 
 def flag(name: str) -> str:
-    """How a setting is spelt in a command."""
+    """How a setting is spelled in a command."""
     return "--" + name.replace("_", "-")
 
 

@@ -13,7 +13,7 @@ import torch
 
 from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.reading import RunRecord, State, saved_cfg, settings
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import written_aside
 from alibi_plugin.names import short_name, without_local_paths
 from alibi_plugin.network import NetworkConfig, Transformer
@@ -154,11 +154,10 @@ class Checkpoint:
 
     def build(self, **changes: Any) -> "AlibiLanguageModel":
         """The same as a fairseq model."""
-        try:
-            from alibi_plugin.models.decoder import AlibiDecoder
-            from alibi_plugin.models.model import AlibiLanguageModel
-        except ImportError:
-            raise reading.needs_fairseq("a fairseq model") from None
+        check_fairseq("a fairseq model")
+        from alibi_plugin.models.decoder import AlibiDecoder
+        from alibi_plugin.models.model import AlibiLanguageModel
+
         with torch.random.fork_rng(devices=[]):
             model = AlibiLanguageModel(AlibiDecoder(self._config_with(changes), self.vocabulary.dictionary))
         model.load_state_dict(dict(self.state["model"]))
@@ -267,10 +266,9 @@ def _decoder_weights(model_weights: State) -> dict[str, torch.Tensor]:
 def _with_upstream_defaults(flags: dict[str, Any], source: object) -> dict[str, Any]:
     """Those that fairseq fills in when it loads such a model."""
     name = flags.get("_name")
-    try:
-        from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY
-    except ImportError:
-        raise reading.needs_fairseq(f"{source} holds fairseq's own {name} model, so it") from None
+    check_fairseq(f"{source} holds fairseq's own {name} model, so it")
+    from fairseq.models import ARCH_CONFIG_REGISTRY, ARCH_MODEL_NAME_REGISTRY
+
     if ARCH_MODEL_NAME_REGISTRY.get(name) != "transformer_lm":
         raise UserError(f"{source} holds a {name} model; only transformer_lm and {ARCHITECTURE} can be used")
     ARCH_CONFIG_REGISTRY[name](completed := Namespace(**flags))

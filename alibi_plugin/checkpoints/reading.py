@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import printable
 from alibi_plugin.names import path_sha256, short_name
 from alibi_plugin.positions import POSITIONS
@@ -271,14 +271,10 @@ def _allowed_classes(names: list[str]) -> list[Any]:
     return classes
 
 
-def needs_fairseq(what: str) -> UserError:
-    return UserError(f"{what} needs fairseq, which can't be imported; add it as docs/install.md shows")
-
-
 def _why_unreadable(path: Path, error: Exception) -> UserError:
     if isinstance(error, pickle.UnpicklingError) and (found := re.search(r"GLOBAL (\S+)", str(error))):
         if found[1] in _ALLOWED:
-            return needs_fairseq(f"{path} holds a {found[1]}, so it")
+            check_fairseq(f"{path} holds a {found[1]}, so it")
         return UserError(f"{path} holds a {found[1]}, and loading that could run code; save it again without it")
     with path.open("rb") as file:
         start = file.read(64)

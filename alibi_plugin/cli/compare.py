@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.experiments.options import CompareOptions
 
 
@@ -13,6 +13,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> None:
+    check_fairseq("training")
     options = arguments.settings(CompareOptions, args, user_dir=args.user_dir or CompareOptions.user_dir)
     arguments.import_user_dir(args)
 

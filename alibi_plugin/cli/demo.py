@@ -4,6 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from alibi_plugin.cli import arguments
+from alibi_plugin.errors import check_fairseq
 from alibi_plugin.experiments.options import Budget
 
 
@@ -17,6 +18,7 @@ def run(args: Namespace) -> None:
     from alibi_plugin.reporting.aggregate import by_model, curves
     from alibi_plugin.reporting.curve_tables import print_curves
 
+    check_fairseq("training")
     rows, commands = run_demo(args.out, args.updates)
     print("The commands that ran:", *commands, sep="\n\n", end="\n\n")
     title = f"Perplexity on {rows[0].tokens:,} held-out tokens by length, after training at length {LENGTH}"

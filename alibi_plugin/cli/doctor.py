@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from alibi_plugin.cli import arguments
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.options import positive
 
 if TYPE_CHECKING:
@@ -41,10 +41,8 @@ def run(args: Namespace) -> None:
 
 def _check_training(args: Namespace) -> None:
     from alibi_plugin.files import write_findings
-    from alibi_plugin.installation import has_fairseq
 
-    if not has_fairseq():
-        raise UserError("training needs fairseq, which can't be imported; add it as docs/install.md shows")
+    check_fairseq("training")
     from alibi_plugin.training.rehearsal import parsed, plan_training, time_training
 
     finder = ArgumentParser(prog="alibi-lm doctor", add_help=False, allow_abbrev=False)

@@ -1,6 +1,5 @@
 """Loading binarized data."""
 
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,9 +9,7 @@ from fairseq.data import MonolingualDataset, TokenBlockDataset, token_block_data
 from fairseq.data.indexed_dataset import IndexedCachedDataset, IndexedDataset, MMapIndexedDataset
 
 from alibi_plugin.compat.patching import Function, Overlay, patch, substitute
-from alibi_plugin.errors import UserError
-
-_LINES_AT_ONCE = 2**22
+from alibi_plugin.data.index import check_index
 
 # NumPy 2 has no `compat`, which fairseq-interactive, the hub and `--sample-break-mode eos` all reach.
 substitute(token_block_dataset, "np", Overlay(np, compat=SimpleNamespace(long=int)), expects="np.compat.long")
@@ -20,34 +17,8 @@ substitute(token_block_dataset, "np", Overlay(np, compat=SimpleNamespace(long=in
 
 @patch(MMapIndexedDataset, "_do_init", expects="data_file_path(self._path)")
 def _check_data_against_index(original: Function, self: Any, path: str) -> None:
-    """A killed `fairseq-preprocess` leaves a new .bin under an old .idx, which reads as garbage."""
-    data = Path(f"{path}.bin")
-    try:
-        index = MMapIndexedDataset.Index(f"{path}.idx")
-        expected = int(index.sizes.sum(dtype=np.int64)) * index.dtype().itemsize
-    except Exception:  # a cut index fails in struct, in NumPy or in an assertion
-        expected = None
-    if expected != data.stat().st_size or not expected:
-        cause = "has no tokens" if expected == 0 else "does not match its index"
-        raise UserError(f"{data} {cause}; prepare the corpus again")
-    if not _offsets_follow_sizes(index):
-        raise UserError(
-            f"the index {path}.idx has wrong offsets, as fairseq-preprocess writes beyond 2 GiB with several "
-            "--workers; prepare the corpus again with `alibi-lm prepare`"
-        )
+    check_index(path)
     original(self, path)
-
-
-def _offsets_follow_sizes(index: Any) -> bool:
-    offset = 0
-    for first in range(0, len(index), _LINES_AT_ONCE):
-        lines = slice(first, first + _LINES_AT_ONCE)
-        sizes = index.sizes[lines].astype(np.int64) * index.dtype().itemsize
-        ends = offset + sizes.cumsum()
-        if not np.array_equal(index._pointers[lines], ends - sizes):
-            return False
-        offset = ends[-1]
-    return True
 
 
 @patch(MMapIndexedDataset, "__del__", expects="self._bin_buffer_mmap")

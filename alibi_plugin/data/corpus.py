@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from alibi_plugin.data.index import check_index
-from alibi_plugin.errors import UserError
+from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import sha256
 from alibi_plugin.names import short_data_name
 from alibi_plugin.options import EOS, PAD, UNK
@@ -134,9 +134,8 @@ def read_ids(folder: Path, split: str, vocabulary: Vocabulary) -> np.ndarray:
         with Path(f"{prefix}.idx").open("rb") as index:
             if not index.read(8).startswith(_OLDER_INDEXES):
                 return np.memmap(f"{prefix}.bin", check_index(prefix), "r")
-    try:
-        from fairseq.data.data_utils import load_indexed_dataset
-    except ImportError:
-        raise UserError(f"{prefix} is in a format that only fairseq reads; install it, or prepare again") from None
+    check_fairseq(f"{prefix} is in an older format, so it")
+    from fairseq.data.data_utils import load_indexed_dataset
+
     dataset = load_indexed_dataset(str(prefix), vocabulary.dictionary)
     return np.concatenate([dataset[line].numpy() for line in range(len(dataset))])

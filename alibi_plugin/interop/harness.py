@@ -183,7 +183,7 @@ def run_harness(model: HarnessModel, flags: list[str]) -> None:
 
     def evaluate(real: Any = lm_eval.simple_evaluate, **settings: Any) -> Any:
         if unknown := settings["model_args"].keys() - {"trust_remote_code"}:
-            raise UserError(f"the model takes no {min(unknown)} from --model_args; see `alibi-lm harness --help`")
+            raise UserError(f"the model takes no {min(unknown)} from --model_args; for its window, use --max-length")
         results = real(**settings | {"model": model})
         return results and results | {key: _without_folders(results[key]) for key in ("config", "configs")}
 

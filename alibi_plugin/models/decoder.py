@@ -38,7 +38,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         self._state_key = f"{self._incremental_state_id}.state"  # an ensemble's models may share one dict
         self._training_limit = config.max_target_positions
         self._own_weights: list[str] = []  # patterns
-        # Stock transformer_lm expects these buffers, so with them weights move both ways.
+        # Upstream transformer_lm expects these buffers, so with them weights move both ways.
         self.register_buffer("version", torch.tensor([3.0]))
         if config.adaptive_input:
             self.embed_tokens.register_buffer("_float_tensor", torch.zeros(1))

@@ -1,4 +1,4 @@
-"""The model's flags: stock `transformer_lm`'s and ours."""
+"""The model's flags: upstream `transformer_lm`'s and ours."""
 
 from dataclasses import field, fields, make_dataclass
 from typing import Any, Optional, get_args
@@ -16,7 +16,7 @@ UNSUPPORTED = (
     "character_embeddings",
     "decoder_xformers_att_config",
     "quant_noise_scalar",
-    # Stock transformer_lm accepts these four and builds nothing for them.
+    # Upstream transformer_lm accepts these four and builds nothing for them.
     "scale_attn",
     "scale_fc",
     "scale_heads",

@@ -1,10 +1,12 @@
-"""The model that fairseq builds, trains and saves, and its named sizes."""
+"""The model that fairseq builds, trains and saves, with its named sizes and its criterion."""
 
 from argparse import SUPPRESS, ArgumentError, ArgumentParser
 from contextlib import suppress
 from dataclasses import field, make_dataclass
 from typing import Any
 
+from fairseq.criterions import register_criterion
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion, CrossEntropyCriterionConfig
 from fairseq.data import Dictionary
 from fairseq.dataclass.utils import gen_parser_from_dataclass
 from fairseq.distributed import fsdp_wrap
@@ -24,7 +26,7 @@ from alibi_plugin.text.tokenizers import recorded_tokenizer
 
 
 class AlibiLanguageModel(FairseqLanguageModel):
-    """Stock `transformer_lm`'s weights under the same names, with a choice of position method."""
+    """Upstream `transformer_lm`'s weights under the same names, with a choice of position method."""
 
     decoder: AlibiDecoder
 
@@ -113,3 +115,20 @@ def _register(name: str, defaults: dict[str, Any]) -> None:
 
 for _name, _defaults in ARCHITECTURES.items():
     _register(_name, _defaults)
+
+
+@register_criterion("fused_cross_entropy", dataclass=CrossEntropyCriterionConfig)
+class FusedCrossEntropy(CrossEntropyCriterion):
+    """The loss and gradients of `cross_entropy`, for plain and adaptive softmax, without all the logits."""
+
+    def forward(
+        self, model: nn.Module, sample: dict[str, Any], reduce: bool = True
+    ) -> tuple[Tensor, int, dict[str, Any]]:
+        if not isinstance(getattr(model, "decoder", None), AlibiDecoder):
+            raise UserError("fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here")
+        if not reduce:
+            return super().forward(model, sample, reduce)
+        loss = model(**sample["net_input"], target=sample["target"])
+        counts = {"ntokens": sample["ntokens"], "nsentences": len(sample["target"])}
+        size = counts["nsentences" if self.sentence_avg else "ntokens"]
+        return loss, size, {"loss": loss.detach(), "sample_size": size, **counts}

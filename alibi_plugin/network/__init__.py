@@ -1,4 +1,4 @@
-"""The language model as plain torch modules, under stock `transformer_lm`'s parameter names. Needs no fairseq."""
+"""The language model as plain torch modules, under `transformer_lm`'s parameter names. Needs no fairseq."""
 
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.layer import Layer, SelfAttention, SharedInputs

@@ -1,6 +1,6 @@
 """The one transformer layer, which the language model, the probes and `inspect` all run.
 
-Weights are registered and drawn in stock fairseq's order. Optimizer states go by that order, and seeds by the draws.
+Weights are registered and drawn in fairseq's order. Optimizer states go by that order, and seeds by the draws.
 """
 
 from collections.abc import Callable

@@ -23,7 +23,7 @@ from alibi_plugin.positions.applying import position_embeddings, shared_bias
 
 
 class Transformer(nn.Module):
-    """As in `Layer`, the order of the weights is stock fairseq's."""
+    """As in `Layer`, the order of the weights is upstream fairseq's."""
 
     def __init__(self, config: NetworkConfig) -> None:
         nn.Module.__init__(self)  # by name, since the fairseq adapter puts another base class behind this one

@@ -1,4 +1,4 @@
-"""Stock `transformer_lm`'s saved weights, of any age, under this network's names."""
+"""Upstream `transformer_lm`'s saved weights, of any age, under this network's names."""
 
 import re
 from collections.abc import Mapping

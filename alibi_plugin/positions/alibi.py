@@ -13,7 +13,7 @@ class Alibi(Position):
 
     def __init__(self, settings: PositionSettings) -> None:
         super().__init__(settings)
-        # Plain floats, so that `model.half()` can't round them and the state dict equals stock fairseq's.
+        # Plain floats, so that `model.half()` can't round them and the state dict equals upstream fairseq's.
         self.initial_slopes = settings.slopes or geometric_slopes(settings.heads)
         if len(self.initial_slopes) != settings.heads:
             raise UserError(f"got {len(self.initial_slopes)} slopes for {settings.heads} heads; give one for each head")

@@ -83,7 +83,7 @@ def _check(value: Any, source: str, shape: tuple[int, ...], may_share: int = 0) 
         if all(size == wanted or (size == 1 and axis < may_share) for axis, (size, wanted) in sizes):
             return value
     got = tuple(value.shape) if isinstance(value, Tensor) else f"a {_name(value)}"
-    raise UserError(f"{source} must be a tensor of shape {tuple(shape)} here, not {got}; mend the position method")
+    raise UserError(f"{source} must be a tensor of shape {tuple(shape)} here, not {got}; correct the position method")
 
 
 def _name(thing: object) -> str:

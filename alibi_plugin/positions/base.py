@@ -105,7 +105,7 @@ class Position(nn.Module):
     """The places where a method can act. This class uses none of them, and is `--position none`."""
 
     absolute: ClassVar[bool] = False  # it tells tokens their place in the window, so it can't stream
-    learns_embeddings: ClassVar[bool] = False  # it is what stock's --decoder-learned-pos asks for
+    learns_embeddings: ClassVar[bool] = False  # it is what upstream's --decoder-learned-pos asks for
     has_slopes: ClassVar[bool] = False  # it honours the settings about slopes
     Options: ClassVar[Any] = None  # a dataclass of its own settings, each with a default
     max_length: int | None = None

@@ -1,4 +1,4 @@
-"""One learned embedding a position, stored as stock `--decoder-learned-pos` stores it."""
+"""One learned embedding a position, stored as upstream `--decoder-learned-pos` stores it."""
 
 import torch
 import torch.nn.functional as F

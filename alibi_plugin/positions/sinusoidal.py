@@ -1,4 +1,4 @@
-"""Sinusoidal embeddings (Vaswani et al., arXiv 1706.03762), laid out as stock `transformer_lm` has them."""
+"""Sinusoidal embeddings (Vaswani et al., arXiv 1706.03762), laid out as upstream `transformer_lm` has them."""
 
 import math
 
@@ -21,7 +21,7 @@ class Sinusoidal(Position):
             raise UserError(f"sinusoidal positions need a width of 4 or more, not {settings.width}")
 
     def embed(self, positions: Tensor) -> Tensor:
-        # float32 angles, as stock fairseq has, so that its checkpoints score the same at any length.
+        # float32 angles, as upstream fairseq has, so that its checkpoints score the same at any length.
         pairs = self.settings.width // 2
         steps = torch.arange(pairs, device=positions.device, dtype=torch.float32)
         angles = (positions[..., None] + FIRST_POSITION) * torch.exp(steps * -(math.log(10_000) / (pairs - 1)))

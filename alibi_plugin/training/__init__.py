@@ -16,5 +16,5 @@ from alibi_plugin.training import run, same_run, task
 # Each patch has passed its check by now, so a fairseq that differs gets none of this.
 apply_patches()
 task.register()
-importlib.import_module("alibi_plugin.models")
+importlib.import_module("alibi_plugin.models.model")
 ARCH_CONFIG_REGISTRY[ARCHITECTURE] = same_run.inherit_settings

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from fairseq.data.indexed_dataset import MMapIndexedDataset, infer_dataset_impl
+from fairseq.data.indexed_dataset import infer_dataset_impl
 
+from alibi_plugin.data.index import check_index
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import sha256
 from alibi_plugin.names import path_sha256
@@ -112,7 +113,7 @@ class Text:
             raise UserError(f"{part}.bin is missing; prepare the corpus again")
         if part.is_file() or infer_dataset_impl(str(part)) == "cached":  # fairseq's older formats
             return
-        ids = np.memmap(f"{part}.bin", MMapIndexedDataset(str(part))._index.dtype, "r")
+        ids = np.memmap(f"{part}.bin", check_index(part), "r")
         if ids.max() >= self.words:
             raise UserError(f"{part}.bin has ids beyond its dictionary; prepare the corpus again")
         if is_scored and (ids == PAD).any():

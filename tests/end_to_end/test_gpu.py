@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from attention_problems import COVERING
-from helpers import METHODS, evaluate, random_tokens, run, run_fairseq_train, small_model, train_words
+from helpers import BEATS_GUESSING, METHODS, evaluate, random_tokens, run, run_fairseq_train, small_model, train_words
 from oracles import assert_matches_formula, formula, random_qkv
 from torch.testing import assert_close
 
@@ -102,7 +102,7 @@ def gpu_words(corpus, folder, *flags):
 def assert_it_has_learnt(corpus, folder):
     scoring = (corpus, "--path", folder / "checkpoint_last.pt", "--lengths 512")
     (cpu,), (gpu,) = (evaluate(folder, *scoring, device) for device in ("--device cpu", "--dtype bfloat16"))
-    assert cpu["perplexity"] < 75
+    assert cpu["perplexity"] < BEATS_GUESSING
     assert gpu["perplexity"] == pytest.approx(cpu["perplexity"], rel=0.01)
     return cpu["perplexity"]
 
