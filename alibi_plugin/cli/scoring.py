@@ -62,9 +62,10 @@ def _models(args: Namespace, source: "Source") -> "list[Scorable]":
         raise UserError("--position can't change a model that transformers runs; drop it")
     # --position is for the checkpoints that don't record their method. If there are none, each must agree with it.
     unsure = [path for path in ours if args.position and may_hide_its_position(read_checkpoint(path, verify=False))]
+    positions = dict.fromkeys(unsure or ours, args.position)
     models: dict[Path, Scorable] = {}
     for path in ours:
-        checkpoint = Checkpoint.open(path, args.position if path in (unsure or ours) else None, vocabulary)
+        checkpoint = Checkpoint.open(path, positions.get(path), vocabulary)
         models[path] = LanguageModel(replace(checkpoint, name=names[path]), device, options)
     base_length = models[ours[0]].base_length if ours else None
     return [

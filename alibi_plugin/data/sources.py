@@ -94,9 +94,11 @@ def splits_named(paths: list[str]) -> list[str]:
     if ["train"] in bare:
         unclear = [i for i, splits in enumerate(named) if len(splits) != 1]
     if unclear:
+        beside = "" if hints[unclear[0]] else f", beside {paths[hints.index(True)]}"
         raise UserError(
-            f"the split of {paths[unclear[0]]} is unclear from the names of the files; rename it, leave it out with "
-            "--include, or pass it as --valid or --test. To train on all files whatever their names, add --ignore-names"
+            f"the split of {paths[unclear[0]]} is unclear from the names of the files{beside}; rename it, leave it out "
+            "with --include, or pass it as --valid or --test. To train on all files whatever their names, add "
+            "--ignore-names"
         )
     return [splits[0] if hint else "train" for splits, hint in zip(named, hints, strict=True)]
 

@@ -46,7 +46,7 @@ def with_slopes(root: nn.Module) -> list[Position]:
 def adapted(network: Transformer, scoring: Scoring, length: int, cache: NeuralCache | None = None) -> Iterator[None]:
     """For windows of that length."""
     trained = network.config.tokens_per_sample
-    reach = min(length, network.config.attention_window or length)
+    visible = min(length, network.config.attention_window or length)
     with ExitStack() as undo:
         if scoring.interpolate_slopes:
             for method in with_slopes(network):
@@ -55,7 +55,7 @@ def adapted(network: Transformer, scoring: Scoring, length: int, cache: NeuralCa
         if scoring.rope_scaling:
             for rotary in rotaries(network):
                 undo.callback(setattr, rotary, "scaling", rotary.scaling)
-                rotary.scaling = Scaling(scoring.rope_scaling, max(1, reach / trained), trained)
+                rotary.scaling = Scaling(scoring.rope_scaling, max(1, visible / trained), trained)
         undo.callback(setattr, network, "neural_cache", network.neural_cache)
         network.neural_cache = cache
         yield

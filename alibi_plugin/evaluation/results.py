@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 ISOLATED_FORMAT_VERSION = 2  # only for files with such rows, which release 0.1 would take for ordinary ones
 
+_UNSAVED = ("losses", "sample")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -47,8 +49,8 @@ class Result:
     bits_per_byte: float | None = None
     unknown_rate: float | None = None
     loss_by_position: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    note: str = ""
-    losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's; not in the JSON
+    note: str = ""  # for the reader: why the row has no figures, or what to know about those that it has
+    losses: np.ndarray | None = field(default=None, repr=False, compare=False)  # each token's
     sample: Sample | None = field(default=None, repr=False, compare=False)  # where `losses` are in the text
     seed: int | None = None  # of the training run
     checkpoint_sha256: str | None = None
@@ -64,6 +66,7 @@ class Result:
     finished: bool | None = None  # whether its run has ended, where that is known
     strided: bool = False  # a stride was given, even if it equals this length
     isolated: bool = False  # each document was scored by itself
+    longest_document: int | None = None  # in tokens, for an isolated row
 
     @property
     def trained_at(self) -> str:
@@ -78,8 +81,8 @@ class Result:
 
     @property
     def beyond_text(self) -> bool:
-        """The text is shorter than the window, so the row says nothing about that length."""
-        return 0 < self.tokens < self.length
+        """The text or each isolated document is shorter than the window, so the row says nothing about that length."""
+        return 0 < (self.longest_document or self.tokens) < self.length
 
     @property
     def mode(self) -> str:
@@ -95,7 +98,7 @@ class Result:
         return replace(self, note="; ".join(filter(None, [self.note, *notes])))
 
     def as_json(self) -> dict[str, Any]:
-        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.compare}
+        saved = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in _UNSAVED}
         return saved | {"mode": self.mode, "beyond_text": self.beyond_text}
 
 

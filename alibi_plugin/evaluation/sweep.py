@@ -97,7 +97,8 @@ class Sweep:
 
     def rows(self) -> Iterator[Result]:
         for row in self.empty_rows():
-            yield row if row.note else self._scored(row)
+            is_refused = bool(row.note)
+            yield row if is_refused else self._scored(row)
 
     def empty_rows(self) -> Iterator[Result]:
         """One for each length. Those that the model can't take have a note."""
@@ -152,10 +153,11 @@ class Sweep:
         check_finite(row, losses)
         total = float(losses.sum(dtype=np.float64))
         sample = Sample.of_every_token(tokens, [end for _, end in text.documents])
-        contexts = [context_sizes(len(ids), row.length, row.stride or 1) for ids in self._parts()]
+        sizes = [len(ids) for ids in self._parts()]
+        contexts = [context_sizes(size, row.length, row.stride or 1) for size in sizes]
+        row = replace(row, tokens=tokens, longest_document=max(sizes) if row.isolated else None)
         return replace(
-            row.noted(*self._caveats(row.length)),
-            tokens=tokens,
+            row.noted(*self._caveats(row)),
             nll=total / tokens,
             perplexity=perplexity(total, tokens),
             tokens_per_second=tokens / seconds,
@@ -168,11 +170,10 @@ class Sweep:
             sample=sample,
         )
 
-    def _caveats(self, length: int) -> Iterator[str]:
-        tokens = max(map(len, self._parts()))
-        if length > tokens:
-            text = "the longest document" if self.scoring.isolate_documents else "the text"
-            yield f"{text} has only {tokens:,} tokens, so no window is {length:,} long"
+    def _caveats(self, row: Result) -> Iterator[str]:
+        if row.beyond_text:
+            text = "the longest document" if row.isolated else "the text"
+            yield f"{text} has only {row.longest_document or row.tokens:,} tokens, so no window is {row.length:,} long"
         if self.text.lossless_size != self.text.size:
             yield (
                 "bits per byte and perplexity per word are withheld, since the tokens leave out some of the text; "

@@ -40,9 +40,11 @@ class Tool(NamedTuple):
     name: str
     find: Callable[[], object]  # returns None if it is not installed
     remedy: str  # for that
+    run: Callable[[Path, str], ToolOutput]  # on an export and a text
 
 
-TRANSFORMERS = Tool("transformers", find=lambda: find_spec("transformers"), remedy="the extra `transformers` has it")
+def transformers_tool(run: Callable[[Path, str], ToolOutput]) -> Tool:
+    return Tool("transformers", lambda: find_spec("transformers"), "the extra `transformers` has it", run)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,8 +53,7 @@ class Format:
     # ALiBi model, and a name of its own for any more. None is for a format that carries our network's own code.
     holds: tuple[str, ...] | None
     write: Callable[[Checkpoint, Transformer, Path], None]  # it makes the path, or raises a UserError
-    tool: Tool
-    run: Callable[[Path, str], ToolOutput]  # the tool on an export and a text
+    tool: Tool | None = None  # the program that reads the format, in which each export is checked
     is_folder: bool = True
     normalises_text: bool = True  # the tool treats accents and unknown words as we do
     approximates: tuple[str, ...] = ()  # the activations that the tool does not compute exactly
@@ -68,10 +69,12 @@ def export(checkpoint: Checkpoint, format_name: str, destination: Path) -> str:
     tolerance = _APPROXIMATE_TOLERANCE if network.config.activation_fn in format.approximates else _TOLERANCE
     with built_aside(destination) as aside:
         format.write(checkpoint, network, aside)
-        if format.tool.find() is None:
-            return f"not checked, since {format.tool.name} is not installed; {format.tool.remedy}"
+        if (tool := format.tool) is None:
+            return "not checked, since no program runs this format"
+        if tool.find() is None:
+            return f"not checked, since {tool.name} is not installed; {tool.remedy}"
         text = sample_text(network, checkpoint.codec, as_written=not format.normalises_text)
-        return check_in_tool(network, checkpoint.codec, text, format.tool.name, partial(format.run, aside), tolerance)
+        return check_in_tool(network, checkpoint.codec, text, tool.name, partial(tool.run, aside), tolerance)
 
 
 def cannot_hold(what: str) -> UserError:

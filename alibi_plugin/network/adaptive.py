@@ -15,7 +15,6 @@ from alibi_plugin.kernels.common import is_free_to_read
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.network.loss import Choice, log_softmax
-from alibi_plugin.options import PAD
 
 
 class AdaptiveInput(nn.Module):
@@ -25,9 +24,10 @@ class AdaptiveInput(nn.Module):
         bands = []
         for band, (start, stop) in enumerate(pairwise(self.edges)):
             size = int(config.input_width // config.adaptive_input_factor**band)
-            bands.append((nn.Embedding(stop - start, size, None if band else PAD), nn.Linear(size, self.width, False)))
+            pad_row = config.pad_id - start if start <= config.pad_id < stop else None
+            bands.append((nn.Embedding(stop - start, size, pad_row), nn.Linear(size, self.width, False)))
         for words, projection in bands:
-            draw_embedding(words, PAD)
+            draw_embedding(words, config.pad_id)  # in every band, as fairseq does, so that a seed gives its weights
             nn.init.xavier_uniform_(projection.weight)
         self.embeddings: Any = nn.ModuleList(nn.Sequential(*band) for band in bands)
 

@@ -43,7 +43,7 @@ class Role(Enum):
 
 
 class Declaration(NamedTuple):
-    help: str | None = None  # of its flag; None where fairseq's own transformer_lm has that flag
+    help: str | None = None  # of its flag; a setting without it takes the flag of fairseq's own transformer_lm
     role: Role = Role.MODEL
     formats: tuple[str, ...] = ()  # the exports that hold other values than the default, besides `transformers`
     in_name: bool = False  # a switch that results name, as in alibi+pointer
@@ -120,6 +120,8 @@ class NetworkConfig:
         self._check_sizes()
         self._check_position()
         self._check_embeddings()
+        if self.adaptive_input:
+            self._check_input_bands()
         if self.pointer and (self.output_vocabulary or self.vocabulary) < self.vocabulary:
             raise UserError("--pointer would copy words beyond --output-dictionary-size; remove one of them")
 
@@ -161,7 +163,8 @@ class NetworkConfig:
     @property
     def unwritten_ids(self) -> list[int]:
         """Those that no text has, and that generation leaves out."""
-        return [each for each in (self.bos_id, self.pad_id, *self.fillers) if each is not None and each >= 0]
+        predicted = range(self.output_vocabulary or self.vocabulary)
+        return [each for each in (self.bos_id, self.pad_id, *self.fillers) if each is not None and each in predicted]
 
     @property
     def slopes(self) -> tuple[float, ...] | None:
@@ -238,6 +241,14 @@ class NetworkConfig:
             raise UserError("--alibi-slopes and --alibi-trainable-slopes need --position alibi")
         if self.slopes and len(self.slopes) != self.heads:
             raise UserError(f"--alibi-slopes has {len(self.slopes)} values for {self.heads} heads; give one for each")
+
+    def _check_input_bands(self) -> None:
+        factor, last_band = self.adaptive_input_factor, len(self.band_edges("adaptive_input_cutoff")) - 2
+        if not 0 < factor**last_band <= self.input_width:
+            raise UserError(
+                f"--adaptive-input-factor {factor:g} leaves the rarest words none of the {self.input_width} "
+                "dimensions; use a smaller positive factor, or fewer cut-offs"
+            )
 
     def _check_embeddings(self) -> None:
         if self.adaptive_input and self.adaptive_input_cutoff is None:

@@ -56,7 +56,8 @@ class Prediction:
             copy_log_prob = (copied - left).masked_fill(is_padding, torch.inf)
             return loss_with_copying(choices, flat(copy_log_prob)) - flat(left.masked_fill(is_padding, 0)).sum()
         masking = None if drops_padding else flat(torch.where(is_padding, torch.inf, -torch.inf))
-        losses = [summed_linear_nll(*head[:3], masking), *(summed_linear_nll(*tail[:3]) for tail in tails)]
+        losses = [summed_linear_nll(head.x, head.weight, head.target, masking)]
+        losses += [summed_linear_nll(tail.x, tail.weight, tail.target) for tail in tails]
         return torch.stack(losses).sum()
 
     def _copying(self, target: Tensor) -> tuple[Tensor, Tensor]:

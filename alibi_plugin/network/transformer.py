@@ -154,13 +154,14 @@ class Transformer(nn.Module):
         if masks_padding is None and not state:
             masks_padding = torch.compiler.is_compiling() or bool(_padding_before_tokens(padding))
         x = self.embed(tokens, positions, embeddings)
+        visible_padding = padding if masks_padding else None
         return x, SharedInputs(
             method=self.embed_positions,
             bias=shared_bias(self.embed_positions, keys, x),
             positions=positions,
             row_positions=row_positions,
             start=start,
-            padding=state.padding if state else padding if masks_padding else None,
+            padding=state.padding if state else visible_padding,
             window=window,
             documents=documents,
             observer=observer,

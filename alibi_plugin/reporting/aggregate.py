@@ -149,6 +149,11 @@ def _name_without_seed(row: Result) -> str:
 
 def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
     """For one row of each model. They are as short as still tells the models apart."""
+    return _with_text_letters(_told_apart(_with_traits(rows), rows, texts), texts)
+
+
+def _with_traits(rows: Rows) -> list[str]:
+    """Every label has each trait in which any models differ."""
     labels = [row.label or row.method for row in rows]
     for traits in (
         [f"trained at {row.trained_at}" if row.train_length and not row.label else "" for row in rows],
@@ -157,6 +162,12 @@ def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
     ):
         if len(set(traits) - {""}) > 1:
             labels = [f"{label}, {trait}" if trait else label for label, trait in zip(labels, traits, strict=True)]
+    return labels
+
+
+def _told_apart(labels: list[str], rows: Rows, texts: list[Hashable]) -> list[str]:
+    """Only labels that would be equal on one text get a detail, until they differ."""
+    labels = list(labels)
     for details in (
         [f"{row.method}, trained at {row.trained_at}" for row in rows],  # which a sweep's label leaves out
         [f"{row.updates:,} updates" if row.updates else "" for row in rows],
@@ -168,6 +179,10 @@ def _labels(rows: Rows, texts: list[Hashable]) -> list[str]:
             if len({details[index] for index in alike}) > 1:
                 for index in filter(details.__getitem__, alike):
                     labels[index] += f" ({details[index]})"
+    return labels
+
+
+def _with_text_letters(labels: list[str], texts: list[Hashable]) -> list[str]:
     letters = {
         text: chr(ord("A") + index) if index < 26 else index + 1 for index, text in enumerate(dict.fromkeys(texts))
     }

@@ -36,6 +36,7 @@ import alibi_plugin
 from alibi_plugin import UserError
 from alibi_plugin.compat.flags import RULES, TRANSFORMERS
 from alibi_plugin.data.corpus import read_split
+from alibi_plugin.network.config import DECLARATIONS
 
 STOCK = f"--arch transformer_lm {STOCK_WIDTHS}"
 STOCK_ADAPTIVE = f"{STOCK} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp"
@@ -74,6 +75,7 @@ HARMLESS = {
 ALWAYS = """data task fp16 bf16 memory_efficient_fp16 memory_efficient_bf16 max_tokens batch_size add_bos_token
     future_target output_dictionary_size criterion"""
 SAMPLES = "tokens_per_sample sample_break_mode shorten_method shorten_data_split_list dataset_impl"
+OUR_MODEL_FLAGS = " ".join(name for name, declared in DECLARATIONS.items() if declared.help)
 READ = {
     "fairseq-eval-lm": f"""{ALWAYS} {SAMPLES} path model_overrides gen_subset post_process output_word_probs
         output_word_stats context_window softmax_batch""",
@@ -90,10 +92,8 @@ READ = {
         adaptive_softmax_dropout adaptive_softmax_factor no_token_positional_embeddings share_decoder_input_output_embed
         adaptive_input adaptive_input_factor adaptive_input_cutoff tie_adaptive_weights tie_adaptive_proj
         decoder_learned_pos layernorm_embedding no_scale_embedding checkpoint_activations offload_activations
-        decoder_layerdrop decoder_layers_to_keep quant_noise_pq quant_noise_pq_block_size min_params_to_wrap position
-        attention_window attention_backend alibi_slopes alibi_trainable_slopes post_norm position_options kv_heads
-        qk_norm key_shift document_mask norm gated_ffn scalable_softmax pointer momentum weight_decay
-        norm_epsilon clip_qkv valid_lengths""",
+        decoder_layerdrop decoder_layers_to_keep quant_noise_pq quant_noise_pq_block_size min_params_to_wrap momentum
+        weight_decay valid_lengths {OUR_MODEL_FLAGS}""",
 }
 REFUSED_BY_THE_MODEL = {"character_embeddings", "base_layers", "decoder_xformers_att_config", "quant_noise_scalar"}
 NOT_ABOUT_LANGUAGE_MODELS = {"distributed_training", "optimization", "checkpoint", "EMA configuration"}

@@ -119,6 +119,11 @@ def test_the_first_of_these_names_is_refused_as_unclear(names):
         splits_named(names.split())
 
 
+def test_a_plain_name_is_refused_with_the_name_that_makes_it_unclear():
+    with pytest.raises(UserError, match=r"the split of more.txt is unclear .* beside valid.txt; "):
+        splits_named(["more.txt", "train.txt", "valid.txt"])
+
+
 def test_a_title_can_be_trained_on_when_asked(tmp_path):
     manifest = prepared(tmp_path, {"acid_test.txt": chain_text(50), "emma.txt": chain_text(50, 1)}, "--ignore-names")
     assert manifest["files"]["train"] == ["acid_test.txt", "emma.txt"]

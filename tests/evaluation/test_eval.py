@@ -175,6 +175,10 @@ def test_isolated_documents_score_as_they_do_alone(trained, tmp_path, capsys, co
         (each["tokens"], pytest.approx(each["nll"], rel=1e-6)) for each in alone
     ]
     assert "does not mark its documents" in refusal(capsys, "eval", corpus, *scoring, "--isolate-documents")
+    longest = max(each["tokens"] for each in alone)
+    lengths = f"--lengths {longest},{longest + 1}"
+    rows = evaluate(tmp_path, "--text", folder, "--path", trained(), lengths, mode, "--isolate-documents")
+    assert [row["beyond_text"] for row in rows] == [False, True]
 
 
 def test_many_rows_are_not_written_again_after_each_and_a_second_writer_is_refused(

@@ -18,7 +18,7 @@ from random_models import TEXT, our_checkpoint, their_model
 
 import alibi_plugin
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.interop.export import Format, Tool, export
+from alibi_plugin.interop.export import Format, export
 from alibi_plugin.interop.fast_tokenizer import fast_tokenizer
 from alibi_plugin.interop.formats import FORMATS, common
 from alibi_plugin.network import Decoding, generate
@@ -197,15 +197,13 @@ def test_what_a_format_cannot_hold_is_refused(format, flags, reason, tmp_path, c
 def test_a_new_format_is_one_record_and_one_entry(tmp_path, capsys, monkeypatch):
     saved = Format(
         holds=("plain",),
-        write=lambda checkpoint, network, path: torch.save(common.plain_weights(network), path),
-        tool=Tool("a reader", find=lambda: None, remedy="write one"),
-        run=None,
+        write=lambda checkpoint, network, path: torch.save(common.gelu_model_weights(network), path),
         is_folder=False,
     )
     monkeypatch.setitem(sys.modules, "new_format", SimpleNamespace(SAVED=saved))
     monkeypatch.setitem(FORMATS, "saved", "new_format:SAVED")
     alibi_lm("export --format saved --path", our_checkpoint(tmp_path / "a.pt", kv_heads=2), "--out", tmp_path / "out")
-    assert "not checked, since a reader is not installed; write one" in capsys.readouterr().out
+    assert "not checked, since no program runs this format" in capsys.readouterr().out
     assert torch.load(tmp_path / "out")["layers.1.self_attn.qkv.weight"].shape == (3, 4, 12, 48)
     path = our_checkpoint(tmp_path / "b.pt", norm="rms")
     assert "--norm rms" in refusal(capsys, "export --format saved --path", path, "--out", tmp_path / "other")

@@ -42,7 +42,7 @@ def test_llama_cpp_gives_the_checkpoints_logits_and_text(name, tmp_path, capsys)
     model, out = exported(our_checkpoint(tmp_path / "a.pt", **PLAIN[name]))
     assert "checked in llama.cpp" in capsys.readouterr().out
     text = model.codec.decode(model.codec.prompt_ids(TEXT)[:LONG])
-    ids, found = [EOS, *model.codec.prompt_ids(text)], GGUF.run(out, text)
+    ids, found = [EOS, *model.codec.prompt_ids(text)], GGUF.tool.run(out, text)
     assert found.ids == ids and len(ids) > LONG
     tolerance = 5e-3 if "activation_fn" in PLAIN[name] else 1e-4  # its GELU is a table in float16
     wanted = model.network(torch.tensor([ids]))[0, -1:]

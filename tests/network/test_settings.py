@@ -7,6 +7,7 @@ import torch
 from helpers import random_tokens
 from torch.testing import assert_close
 
+from alibi_plugin import UserError
 from alibi_plugin.models.model import AlibiLanguageModel
 from alibi_plugin.network import Decoding, DecodingState, NetworkConfig, Transformer, generate
 from alibi_plugin.network.config import DECLARATIONS, FLAGS, Declaration
@@ -51,6 +52,24 @@ def test_a_vocabulary_needs_no_spare_ids(parts):
     assert_close(own.loss(tokens[1:, :-1], tokens[1:, 1:]), usual.loss(twins[1:, :-1], twins[1:, 1:]))
     written = generate(own, [[1], [1, 0, 2]], Decoding(400, temperature=50))
     assert {0, 1, 2, 3} <= {*written[0], *written[1]}
+
+
+@pytest.mark.parametrize("pad_id", [-1, 1, 25])
+def test_only_the_padding_has_an_adaptive_embedding_that_does_not_learn(pad_id):
+    embedding = network(adaptive_input=True, adaptive_input_cutoff="20,40", pad_id=pad_id).embed_tokens
+    embedding(torch.arange(60)).sum().backward()
+    learns = torch.cat([words.weight.grad.any(1) for words, _ in embedding.embeddings])
+    assert learns.tolist() == [index != pad_id for index in range(60)]
+
+
+def test_an_adaptive_band_without_dimensions_is_refused():
+    with pytest.raises(UserError, match=r"^--adaptive-input-factor 4 leaves the rarest words none of the 32"):
+        network(adaptive_input=True, adaptive_input_cutoff="10,20,30")
+
+
+def test_a_network_that_predicts_only_common_words_generates_them():
+    (written,) = generate(network(output_vocabulary=10, fillers=(58, 59)), [[30]], Decoding(200, temperature=50))
+    assert {*written} == {*range(2, 10)}
 
 
 @pytest.mark.parametrize("windows", [(3, 5), (5, 2), (None, 3)])

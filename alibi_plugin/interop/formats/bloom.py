@@ -17,8 +17,14 @@ from torch import Tensor
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.interop.baselines import Repository
 from alibi_plugin.interop.convert import FAMILIES
-from alibi_plugin.interop.export import TRANSFORMERS, Format
-from alibi_plugin.interop.formats.common import gelu_factor, plain_weights, renamed, run_in_transformers, write_folder
+from alibi_plugin.interop.export import Format, transformers_tool
+from alibi_plugin.interop.formats.common import (
+    gelu_factor,
+    gelu_model_weights,
+    renamed,
+    run_in_transformers,
+    write_folder,
+)
 from alibi_plugin.network import NetworkConfig, Transformer
 
 _NAMES = {ours: theirs for theirs, ours in FAMILIES["bloom"].names.items()}
@@ -31,7 +37,7 @@ _NOTES = [
 def _write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
     config = network.config
     wide = _Widening(config)
-    plain = plain_weights(network)
+    plain = gelu_model_weights(network)
     weights = wide.embeddings(network, plain.pop("embed_tokens.weight"))
     weights |= {name: wide.weight(name, x) for name, x in plain.items()}
     settings = {
@@ -107,7 +113,6 @@ def _padded(x: Tensor, *shape: int) -> Tensor:
 BLOOM = Format(
     holds=("plain",),
     write=_write,
-    tool=TRANSFORMERS,
-    run=lambda folder, text: run_in_transformers(Repository(folder).model(), folder, text),
+    tool=transformers_tool(lambda folder, text: run_in_transformers(Repository(folder).model(), folder, text)),
     approximates=("gelu",),  # by its tanh form
 )

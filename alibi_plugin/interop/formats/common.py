@@ -57,7 +57,7 @@ def gelu_factor(config: NetworkConfig) -> float:
 
 
 @torch.no_grad()
-def plain_weights(network: Transformer) -> dict[str, Tensor]:
+def gelu_model_weights(network: Transformer) -> dict[str, Tensor]:
     """Under our names, for a tool that has GELU, two (V, C) tables, and keys and values for each head.
 
     A layer's `qkv` has a (3, H, D, C) weight and a (3, H, D) bias. `fc1` is multiplied by `gelu_factor`, and the format

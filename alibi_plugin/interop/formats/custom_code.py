@@ -17,7 +17,7 @@ from torch import Tensor
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError
 from alibi_plugin.interop.baselines import quiet_transformers
-from alibi_plugin.interop.export import TRANSFORMERS, Format, ToolOutput
+from alibi_plugin.interop.export import Format, ToolOutput, transformers_tool
 from alibi_plugin.interop.formats.common import run_in_transformers, write_folder
 from alibi_plugin.interop.stand_ins import REPLACED
 from alibi_plugin.network import Transformer
@@ -169,4 +169,4 @@ def _run(folder: Path, text: str) -> ToolOutput:
             del sys.modules[name]
 
 
-CUSTOM_CODE = Format(holds=None, write=_write, tool=TRANSFORMERS, run=_run)
+CUSTOM_CODE = Format(holds=None, write=_write, tool=transformers_tool(_run))

@@ -13,7 +13,7 @@ from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.errors import UserError, import_extra
 from alibi_plugin.interop.export import Format, Tool, ToolOutput, cannot_hold
 from alibi_plugin.interop.fast_tokenizer import BPE, USER_DEFINED, piece_names, sentencepiece_model
-from alibi_plugin.interop.formats.common import GELUS, gelu_factor, plain_weights, renamed
+from alibi_plugin.interop.formats.common import GELUS, gelu_factor, gelu_model_weights, renamed
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import BOS, EOS, PAD, UNK
 from alibi_plugin.text.codec import TextCodec
@@ -49,7 +49,7 @@ def _write(checkpoint: Checkpoint, network: Transformer, path: Path) -> None:
     writer.add_layer_norm_eps(config.norm_epsilon)
     writer.add_max_alibi_bias(8.0)
     _add_tokenizer(writer, checkpoint.codec, config.start_token)
-    for name, weight in renamed(plain_weights(network), _NAMES).items():
+    for name, weight in renamed(gelu_model_weights(network), _NAMES).items():
         writer.add_tensor(name, (weight.flatten(0, 2) if "qkv" in name else weight).contiguous().numpy())
     if config.activation_fn == "relu":
         # The activations are divided, and not the next weights, whose quantised scales would underflow.
@@ -115,8 +115,7 @@ def _run(path: Path, text: str) -> ToolOutput:
 GGUF = Format(
     holds=("plain",),
     write=_write,
-    tool=Tool("llama.cpp", find=lambda: shutil.which(_PROGRAM), remedy=f"put its {_PROGRAM} on the PATH"),
-    run=_run,
+    tool=Tool("llama.cpp", find=lambda: shutil.which(_PROGRAM), remedy=f"put its {_PROGRAM} on the PATH", run=_run),
     is_folder=False,
     normalises_text=False,
     approximates=GELUS,  # by a table in float16
