@@ -31,6 +31,12 @@ quick_configs.reuse_defaults()
 torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name in ("end_to_end", "experiments", "training"):  # nearly all of them train
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def texts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("texts")

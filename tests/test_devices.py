@@ -21,6 +21,7 @@ def pretend(monkeypatch, **answers):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
 
 
+@pytest.mark.slow
 def test_gpus_that_are_counted_but_unusable_stop_everything(corpus, trained, tmp_path, capsys, monkeypatch):
     checkpoint = trained()
     pretend(monkeypatch, device_count=8, is_available=False)

@@ -162,7 +162,7 @@ def _import_model(repository: Repository, destination: Path) -> str:
 
 def _family_of(theirs: Any, path: Path) -> Family:
     if (family := FAMILIES.get(theirs.model_type)) is None:
-        known = " and ".join(FAMILIES).upper()
+        known = " and ".join(map(str.upper, FAMILIES))
         raise UserError(f"{path} is a {theirs.model_type} model, and only {known} convert; `eval` takes it as it is")
     for setting, allowed in family.allowed.items():
         value = theirs.to_dict()

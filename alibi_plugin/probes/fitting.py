@@ -67,6 +67,7 @@ def _side_by_side(jobs: Sequence[Callable], workers: int, advance: Advance) -> l
     # Ctrl-C or a failure closes the pipe, and that ends every other job at its next step.
     with to_parent, worker_pool(workers, _start_worker, to_parent) as pool, steps:
         futures = [pool.submit(_run_in_worker, job) for job in jobs]
+        pool.submit(int)  # the pool notices the death of its last worker only from the next submission on
         running = set(futures)
         while running:
             finished, running = wait(running, timeout=0.2, return_when=FIRST_EXCEPTION)

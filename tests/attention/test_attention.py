@@ -42,6 +42,7 @@ def test_bias_is_the_papers_matrix():
     assert torch.equal(alibi_bias(slopes, 3), slopes[:, None, None] * expected)
 
 
+@pytest.mark.slow
 def test_one_callers_edit_never_reaches_anothers_bias():
     first, second = (alibi_bias([0.25], 4) for _ in range(2))
     first.numpy()[:] = 0
@@ -81,6 +82,7 @@ def test_padded_rows_equal_unpadded_ones_whatever_the_padding_holds(backend):
     assert_close(out, torch.nn.functional.pad(alibi_attention(*inputs), (0, 0, 70, 30)))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.data())
 def test_any_shape_slopes_window_and_padding_match_the_formula(data):
@@ -140,6 +142,7 @@ def test_attention_dropout_drops_weights_and_its_gradient_uses_the_same_mask(bac
     assert_close(got, wanted, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options", [{}, {"dropout": 0.1}, {"backend": "sdpa"}, {"backend": "sdpa", "dropout": 0.1}], ids=str
 )
@@ -196,6 +199,7 @@ def test_grouped_key_heads_equal_repeated_ones(backend, time, queries):
     assert_close(*(torch.autograd.grad(each.square().sum(), (q, k, v)) for each in (out, expected)), atol=2e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["sdpa", "reference"])
 @settings(max_examples=40)
 @given(problems(longest=700))

@@ -48,6 +48,7 @@ def test_the_block_lists_follow_the_mask(queries, keys):
     assert (partial | full)[0].sum() <= 2 * partial.size(1)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_flex_matches_the_formula_with_padding_a_window_and_past_keys(uncompiled):
     inputs, padding = (
@@ -58,6 +59,7 @@ def test_flex_matches_the_formula_with_padding_a_window_and_past_keys(uncompiled
     assert_close(actual.double(), formula(*inputs, window=170, padding=padding), atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_compiled_flex_matches_the_formula_within_reach_with_documents_and_a_scale():
     problem = Problem(key_heads=8, keys=700, documents=0.003, scale=0.3)
@@ -71,6 +73,7 @@ def test_flex_refuses_to_train_on_a_cpu():
         alibi_attention(*random_qkv(1, 1, 5, 16), backend="flex")
 
 
+@pytest.mark.slow
 @torch.no_grad()
 def test_auto_checks_flex_once_without_using_random_numbers(monkeypatch, flex_in_auto):
     lengths, inputs, before = [], random_qkv(1, 2, 50, 16), torch.get_rng_state()

@@ -53,6 +53,7 @@ def test_padding_needs_no_huge_score(dtype):
     assert mask.isfinite().any(-1).all()
 
 
+@pytest.mark.slow
 def test_flex_is_compiled_once_for_all_lengths_and_may_be_compiled_often(monkeypatch):
     graphs, limits, real = [], [], torch.compile
 

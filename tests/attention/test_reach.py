@@ -20,6 +20,7 @@ def reaches(q, k, v, slopes):
     return call_reach(Call(q, k, v, linear_bias(slopes, k.size(2), q.device, q.dtype)))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.integers(0, 1000), st.sampled_from([0.0, 0.3, 1.0, 4.0]), st.sampled_from([0.07, 0.3, 2.0]), st.booleans())
 def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is_worst):
@@ -33,6 +34,7 @@ def test_the_skipped_keys_weigh_less_than_epsilon(seed, scale, slope, own_key_is
     assert weights.tril(-math.ceil(reach)).sum(-1).max() <= 2**-24
 
 
+@pytest.mark.slow
 @given(st.integers(0, 1000), st.sampled_from([0.0, 1.0, 3.0]), st.sampled_from([0.0, 0.3]), st.sampled_from([0.5, 2.0]))
 def test_a_decays_skipped_keys_weigh_less_than_epsilon(seed, scale, rise, factor):
     q, k, v = (x.detach() * scale for x in random_qkv(2, 1, 400, 4, seed))
@@ -43,6 +45,7 @@ def test_a_decays_skipped_keys_weigh_less_than_epsilon(seed, scale, rise, factor
     assert attention_weights(Call(q.double(), k.double(), v, bias)).tril(-int(reach)).sum(-1).max() <= 2**-24
 
 
+@pytest.mark.slow
 @each_backend
 @pytest.mark.parametrize("window", [None, 1100])
 def test_a_distant_key_that_outweighs_its_bias_is_not_skipped(backend, window):

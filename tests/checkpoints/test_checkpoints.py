@@ -44,6 +44,7 @@ class Unlisted:
         return Path.touch, (Path("ran"),)
 
 
+@pytest.mark.slow
 @needs_shared
 def test_all_eight_of_the_authors_figures():
     model = alibi_plugin.load(AUTHORS / "checkpoint.pt", position="alibi")
@@ -54,6 +55,7 @@ def test_all_eight_of_the_authors_figures():
         assert (row.tokens, row.perplexity) == (4943, pytest.approx(figure["perplexity"], rel=1e-4))
 
 
+@pytest.mark.slow
 @needs_shared
 def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsys):
     original, data, converted = AUTHORS / "checkpoint.pt", tmp_path / "data", tmp_path / "converted.pt"
@@ -84,6 +86,7 @@ def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsy
     assert evaluate(tmp_path, data, "--path", tuned, "--lengths 32")[0]["perplexity"] < 49.99
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained, tmp_path, capsys):
     stock = trained(STOCK_WIDTHS, arch="transformer_lm")
     marked = altered(stock, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024))
@@ -96,6 +99,7 @@ def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained
     assert "with sinusoidal positions" in refusal(capsys, "eval", corpus, "--path", stock, "--position alibi")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "flags", "position"),
     [
@@ -120,6 +124,7 @@ def test_a_flag_that_stock_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, 
     assert first["nll"] == second["nll"]
 
 
+@pytest.mark.slow
 def test_eval_equals_fairseq_with_no_plugin_loaded_at_a_longer_length(corpus, trained, tmp_path):
     checkpoint = trained(STOCK_WIDTHS, arch="transformer_lm")
     flags = (
@@ -130,6 +135,7 @@ def test_eval_equals_fairseq_with_no_plugin_loaded_at_a_longer_length(corpus, tr
     assert float(printed.rpartition("Perplexity: ")[2]) == pytest.approx(row["perplexity"], abs=0.006)
 
 
+@pytest.mark.slow
 def test_old_checkpoints_with_namespaces_meters_and_configs_load(corpus, trained, tmp_path):
     def as_flat_arguments(state):
         cfg = state.pop("cfg")
@@ -146,6 +152,7 @@ def test_old_checkpoints_with_namespaces_meters_and_configs_load(corpus, trained
     assert fairseq_eval_lm(corpus, flat, "--tokens-per-sample 16") == pytest.approx(rows[0]["perplexity"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_unlisted_classes_are_never_unpickled(corpus, trained, tmp_path, monkeypatch, capsys):
     path = altered(trained(), tmp_path / "odd.pt", lambda state: state.update(extra=Unlisted()))
     monkeypatch.chdir(tmp_path)
@@ -194,6 +201,7 @@ def test_unusable_checkpoints_get_one_line(texts, trained, tmp_path, capsys, cha
     assert message in refusal(capsys, "eval --text", texts / "test.txt", "--path", path)
 
 
+@pytest.mark.slow
 def test_files_of_format_1_still_open_and_give_their_results(tmp_path):
     """These were written once, and are never written again."""
     recorded = read_results(FORMAT_1 / "results.json")
@@ -212,6 +220,7 @@ def test_files_of_format_1_still_open_and_give_their_results(tmp_path):
     assert [each["num_updates"] for each in torch.load(resumed)["optimizer_history"]] == [40, 41]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_holds_no_local_path_and_fairseq_still_finds_its_dictionary(
     corpus, trained, tmp_path, monkeypatch
 ):
@@ -232,6 +241,7 @@ def not_zipped(checkpoint, path):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zipped", [True, False])
 def test_the_hash_is_that_of_the_file_that_was_opened(trained, tmp_path, monkeypatch, zipped):
     path = (shutil.copyfile if zipped else not_zipped)(trained(), tmp_path / "checkpoint_last.pt")
@@ -274,6 +284,7 @@ print("status", cli.main(["doctor"]))
 """
 
 
+@pytest.mark.slow
 def test_without_fairseq_our_checkpoints_convert_and_the_others_ask_for_it(corpus, trained, tmp_path):
     adaptive = trained(ADAPTIVE)
     ours = [adaptive, not_zipped(adaptive, tmp_path / "plain.pt"), FORMAT_1 / "checkpoint.pt", FORMAT_1 / "runs/t5.pt"]
@@ -281,7 +292,7 @@ def test_without_fairseq_our_checkpoints_convert_and_the_others_ask_for_it(corpu
     (tmp_path / "script.py").write_text(WITHOUT_FAIRSEQ)
     printed = run("python", "script.py", *ours, metered, trained(STOCK_WIDTHS, arch="transformer_lm"), cwd=tmp_path)
     assert [line[-1] for line in printed.splitlines() if line.startswith("status")] == list("00001110"), printed
-    assert printed.count("needs fairseq, which can't be imported") == 3 and "needed only to train" in printed
+    assert printed.count("needs fairseq, which is not installed") == 3 and "needed only to train" in printed
     for converted in (tmp_path / "0.pt", tmp_path / "1.pt"):
         assert_same_weights(adaptive, converted)
         assert fairseq_eval_lm(corpus, converted) == fairseq_eval_lm(corpus, adaptive)

@@ -99,6 +99,7 @@ def test_wikitext_by_name_equals_the_original_files(wikitext, tmp_path):
     assert read_manifest(tmp_path / "fetched")["splits"] == read_manifest(tmp_path / "read")["splits"]
 
 
+@pytest.mark.slow
 def test_a_new_process_downloads_with_its_output_in_a_pipe(wikitext, tmp_path):
     hub_settings = {"HF_ENDPOINT": constants.ENDPOINT, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
     run("alibi-lm", "prepare wikitext-2 --workers 1 --destdir", tmp_path / "out", env=os.environ | hub_settings)

@@ -55,6 +55,7 @@ def books(tmp_path):
     return tmp_path / "my bøøks"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "vocabulary"), [(1, ""), (2, "50")])
 def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypatch, workers, vocabulary):
     monkeypatch.setattr(binarizing, "CHUNK_BYTES", 1000)
@@ -94,6 +95,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
     assert_same_files(tmp_path / "stock", tmp_path / "ours")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("words", "dtype"), [(65_492, np.uint16), (65_493, np.uint32)])
 def test_ids_get_wider_where_fairseqs_do(tmp_path, words, dtype):
     (train := tmp_path / "train").write_text(" ".join(f"w{number}" for number in range(words)) + "\n")
@@ -104,6 +106,7 @@ def test_ids_get_wider_where_fairseqs_do(tmp_path, words, dtype):
     assert theirs[0].tolist() == read_split(tmp_path / "out", "train").ids.tolist()
 
 
+@pytest.mark.slow
 def test_a_corpus_is_made_and_read_without_fairseq(texts, corpus, tmp_path):
     script = f"""
 import sys
@@ -212,6 +215,7 @@ def test_a_valid_file_inside_the_source_folder_is_not_trained_on(books, tmp_path
     assert "book3" not in text_of(tmp_path / "out", "train")
 
 
+@pytest.mark.slow
 def test_a_corpus_beside_small_files_is_not_held_out_whole(tmp_path):
     (tmp_path / "in").mkdir()
     for name, lines in {"corpus.txt": 2000, "about.txt": 2, "notes.txt": 3}.items():
@@ -241,6 +245,7 @@ def test_copies_other_formats_and_the_destination_are_not_read_as_books(books, t
     assert "copy.txt has the same text as" in caplog.text
 
 
+@pytest.mark.slow
 def test_srcdict_keeps_the_choice_not_to_unwrap(tmp_path):
     (tmp_path / "book").write_text(WRAPPED)
     (tmp_path / "other").write_text(WRAPPED.replace(" the ", " a "))
@@ -255,6 +260,7 @@ def test_a_folder_that_only_looks_like_a_corpus_is_never_replaced(texts, tmp_pat
     assert "would be lost" in refusal(capsys, "prepare", texts, "--overwrite --destdir", tmp_path)
 
 
+@pytest.mark.slow
 def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):
     alibi_lm("prepare", texts, "--tokenizer none --shards 3 --destdir", tmp_path / "out")
     data = capsys.readouterr().out.splitlines()[-1].removeprefix("data for fairseq-train: ")
@@ -269,6 +275,7 @@ def test_shards_hold_the_train_split_and_train(texts, corpus, tmp_path, capsys):
         fairseq_train(tmp_path / "out", tmp_path / "other")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", ["none", "moses", "sentencepiece", "wordpiece"])
 def test_each_tokenizer_travels_into_the_checkpoint(books, tmp_path, tokenizer):
     more = {
@@ -427,6 +434,7 @@ def test_a_second_run_into_the_same_folder_is_refused(texts, tmp_path, capsys):
         assert folder.is_dir()
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_the_old_corpus_and_a_rerun_works(texts, tmp_path):
     out, large = (["--tokenizer none --overwrite --workers 2 --destdir", tmp_path / "out"], tmp_path / "large.txt")
     out += ["--valid", texts / "test.txt"]
@@ -453,6 +461,7 @@ def test_a_kill_between_the_two_renames_loses_nothing(texts, tmp_path, capsys):
     assert contents(tmp_path / "out") == old
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize(("name", "types"), [("wikitext-2", 33_280), ("wikitext-103", 267_744)])
 def test_wikitext_has_the_published_counts_and_fairseqs_ids(tmp_path, name, types):

@@ -272,6 +272,7 @@ def test_a_drawn_document_leaves_no_copy_in_train(tmp_path):
     assert "name" not in text_of(tmp_path / "out", "valid") + text_of(tmp_path / "out", "test")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_the_held_out_share_is_by_bytes_and_the_manifest_names_its_books(tmp_path, seed):
     draw = random.Random(seed)
@@ -303,6 +304,7 @@ def test_marked_documents_end_with_one_blank_line_and_have_no_other(tmp_path):
     assert text_of(tmp_path / "out", "train") == "a b\nc\n\nd\n\na\nb\n\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line_end", ["\n", " "])
 def test_a_share_cut_out_of_documents_joins_none_of_them(tmp_path, line_end):
     numbers = [random.Random(word).choices(range(99), k=60_000) for word in "xyz"]
@@ -340,6 +342,7 @@ def test_a_wikitext_article_is_a_document(tmp_path, form):
     assert text_of(tmp_path / "out", "valid") == "= A =\na\n= Caption =\n= = Part = =\n\n= B =\nb\n\n"
 
 
+@pytest.mark.slow
 @needs_shared
 def test_wikitext_2_has_its_published_articles(tmp_path):
     alibi_lm("prepare", SHARED / "wikitext-2", "--mark-documents --workers 1 --destdir", tmp_path / "out")
@@ -357,6 +360,7 @@ def marked(tmp_path_factory):
     return folder, checkpoint, documents[:6]
 
 
+@pytest.mark.slow
 def test_complete_doc_scores_each_document_on_its_own(marked):
     folder, checkpoint, documents = marked
     model = alibi_plugin.load(checkpoint)

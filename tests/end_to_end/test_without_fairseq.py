@@ -28,7 +28,7 @@ def test_every_command_but_training_runs(texts, corpus, trained, tmp_path):
         ("prepare", texts, "--tokenizer none --destdir data"),
         ("prepare", texts, "--vocab-size 300 --destdir subwords"),
         ("eval data --lengths 16,64 --json eval.json --user-dir alibi_plugin --path", checkpoint),
-        ("eval --lengths 16 --path", FORMAT_1 / "runs/alibi.pt", "--text", texts / "valid.txt"),
+        ("eval", FORMAT_1 / "runs/corpus", "--lengths 16 --path", FORMAT_1 / "runs/alibi.pt"),
         ("context data --lengths 16,64 --targets 40 --path", checkpoint),
         ("generate --prompt w1 --max-new-tokens 5 --path", checkpoint),
         ("export --out exported --path", checkpoint),

@@ -81,6 +81,7 @@ def test_intervals_cover_95_percent_with_few_unequal_and_correlated_groups():
     assert grouped_interval(np.ones(5), np.zeros(5, int)) is None
 
 
+@pytest.mark.slow
 def test_every_figure_equals_a_naive_loop(corpus, trained, tmp_path, capsys):
     checkpoint = trained("--pointer ")
     rows = context(tmp_path, corpus, "--path", checkpoint, "--lengths 64,16 --targets 60 --plot", tmp_path / "a.png")
@@ -105,6 +106,7 @@ def test_every_figure_equals_a_naive_loop(corpus, trained, tmp_path, capsys):
     assert (tmp_path / "a.png").stat().st_size > 10_000
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_repeat(trained, tmp_path):
     random = np.random.default_rng(0)
     lines = [" ".join(f"w{word}" for word in random.integers(70, size=25)) for _ in range(1000)]
@@ -123,6 +125,7 @@ def test_a_model_that_cannot_see_further_gains_nothing_and_a_cache_finds_a_far_r
     assert cached["far_bigram_gain"] > cached["gain"]
 
 
+@pytest.mark.slow
 def test_several_models_share_the_targets_and_a_length_that_one_cannot_take_is_noted(corpus, trained, tmp_path):
     learned = trained("--position learned")
     rows = context(tmp_path, corpus, "--path", trained(), learned, "--targets 40 --plot", tmp_path / "a.svg")

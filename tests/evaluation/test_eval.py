@@ -61,6 +61,7 @@ def test_windows_score_each_token_once_with_the_right_context(tokens, length, ba
     assert context_sizes(tokens, length, stride).tolist() == [target - start + 1 for target, start in expected]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.sampled_from([*RELATIVE_METHODS, "sinusoidal", "learned"]), st.integers(1, 90), st.integers(1, 30), st.data())
 def test_each_tokens_loss_equals_the_naive_loop(position, tokens, length, data):
@@ -80,6 +81,7 @@ def test_a_stream_equals_one_pass_with_that_window(position, length, batch_token
     assert losses == pytest.approx(naive_losses(windowed, ids, len(ids), len(ids)).numpy(), abs=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--position sinusoidal", ADAPTIVE], ids=["alibi", "sinusoidal", "adaptive"])
 @pytest.mark.parametrize(("length", "stride"), [(8, 8), (16, 1), (16, 3), (64, 64), (100, 37)])
 def test_eval_equals_the_naive_loop_and_fairseq_eval_lm(corpus, trained, tmp_path, flags, length, stride):
@@ -122,6 +124,7 @@ def test_loss_by_position_groups_the_token_losses(corpus, trained):
     assert row.loss_by_position[2]["nll"] == pytest.approx(np.r_[row.losses[2::6], row.losses[3::6]].mean())
 
 
+@pytest.mark.slow
 def test_the_interval_covers_the_truth_for_losses_that_are_alike_within_articles():
     def losses(articles):
         return 3 + random.normal(0, 0.2, articles).repeat(4000) + random.normal(0, 2.5, 4000 * articles)
@@ -135,6 +138,7 @@ def test_the_interval_covers_the_truth_for_losses_that_are_alike_within_articles
     assert 1 < width / (2 * 1.96 * 0.2 / math.sqrt(100)) < 2.5  # against one that knows the articles to be independent
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("name", ["wikitext-2/wiki.[tv][ea]*.tokens", "novels/158_emma.txt"])
 def test_intervals_cover_90_percent_of_stretches_of_real_text(name):
@@ -148,6 +152,7 @@ def test_intervals_cover_90_percent_of_stretches_of_real_text(name):
         assert (None in found) == (size < 98_304)
 
 
+@pytest.mark.slow
 def test_documents_that_differ_widen_the_interval_wherever_they_end():
     random, ends = np.random.default_rng(0), np.cumsum([150_000, 60_000, 190_000, 100_000])
     sample = Sample.of_every_token(ends[-1], ends)
@@ -155,6 +160,7 @@ def test_documents_that_differ_widen_the_interval_wherever_they_end():
     assert sum(low < 0 < high for low, high in map(sample.interval, books)) >= 90
 
 
+@pytest.mark.slow
 def test_a_long_text_gets_intervals(trained, tmp_path):
     (tmp_path / "text").write_text(chain_text(4600, seed=3))
     _, row = evaluate(tmp_path, "--text", tmp_path / "text", "--path", trained(), trained("--seed 2"), "--lengths 16")
@@ -181,6 +187,7 @@ def test_isolated_documents_score_as_they_do_alone(trained, tmp_path, capsys, co
     assert [row["beyond_text"] for row in rows] == [False, True]
 
 
+@pytest.mark.slow
 def test_many_rows_are_not_written_again_after_each_and_a_second_writer_is_refused(
     corpus, trained, tmp_path, monkeypatch, capsys
 ):
@@ -206,6 +213,7 @@ def test_the_clock_starts_after_the_first_call(corpus, trained, monkeypatch):
     assert calls[:3] == ["model", "clock", "model"]
 
 
+@pytest.mark.slow
 def test_results_name_no_folder_of_this_machine(corpus, trained, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(home := tmp_path / "secret_name"))
     data, paths = shutil.copytree(corpus, home / "data"), [home / name / "run/last.pt" for name in "ab"]
@@ -233,6 +241,7 @@ def test_text_equals_the_binarized_split(corpus, texts, trained, tmp_path):
     assert (len(score.tokens), score.nll) == (binarized["tokens"], binarized["nll"])
 
 
+@pytest.mark.slow
 def test_alibi_stays_level_beyond_its_training_length_and_sinusoidal_rises(texts, tmp_path):
     """The README's claim, measured as the demo measures it."""
     (tmp_path / "text").write_text(chain_text(5000, seed=9))
@@ -283,6 +292,7 @@ class Hybrid(Position):
         return Nested(self.settings) if index else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"interpolate_slopes": True}, {"rope_scaling": "linear"}], ids=str)
 def test_a_method_inside_a_layer_is_adapted_too(corpus, trained, monkeypatch, change):
     monkeypatch.setitem(POSITIONS, "hybrid", Hybrid)
@@ -376,6 +386,7 @@ def test_checkpoints_with_like_names_are_never_averaged_in_a_plot():
     assert list(by_model(rows).values()) == [rows[:1], rows[1:]]
 
 
+@pytest.mark.slow
 def test_markup_in_a_file_name_stays_text(corpus, trained, tmp_path, capsys):
     paths = [tmp_path / "[bold]$x^$.pt", trained()]
     paths[0].write_bytes(trained("--seed 3 --lr 0.003").read_bytes())

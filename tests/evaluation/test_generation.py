@@ -27,6 +27,7 @@ def test_batched_cached_search_equals_a_naive_one(position, beam):
     assert generated == [naive_beam(model, prompt, 10, beam) for prompt in prompts]
 
 
+@pytest.mark.slow
 def test_a_wide_beam_that_stops_at_line_ends_finds_the_best_line():
     model, steps = small_model(words=7, seed=3), 3
     lines = {}
@@ -39,6 +40,7 @@ def test_a_wide_beam_that_stops_at_line_ends_finds_the_best_line():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"sample": True}, {"temperature": 0.5}, {"top_k": 2}, {"top_p": 0.6}], ids=str)
 def test_samples_follow_the_models_distribution(options):
     model, draws = small_model(words=8, decoder_layers=1), 500
@@ -120,6 +122,7 @@ def test_a_beams_bookkeeping_is_linear_in_the_prompts():
     assert largest(8) <= 8.1 * largest(1)
 
 
+@pytest.mark.slow
 def test_fairseq_interactive_continues_long_and_batched_prompts(trained, corpus):
     prompts = [LONG_PROMPT, "w3", "w5 w6 w7"]
     flags = "--user-dir alibi_plugin --task language_modeling --beam 1 --max-len-b 8 --batch-size 3 --buffer-size 3"
@@ -128,6 +131,7 @@ def test_fairseq_interactive_continues_long_and_batched_prompts(trained, corpus)
     assert re.findall(r"^H-\d\t\S+\t(.*)$", printed, re.M) == expected
 
 
+@pytest.mark.slow
 def test_from_pretrained_scores_and_samples_beyond_the_training_length(trained):
     hub, ours = (
         TransformerLanguageModel.from_pretrained(str(trained().parent), trained().name),

@@ -30,6 +30,7 @@ def sloped(inputs, slopes, **options):
     return Call(*inputs, linear_bias(slopes, inputs[1].size(2), inputs[0].device, torch.float32), **options)
 
 
+@pytest.mark.slow
 @each_kernel
 @settings(max_examples=24)
 @given(
@@ -150,6 +151,7 @@ def test_gradients_under_dropout_use_the_forward_passes_mask(kernel, kind):
         assert_close(got, wanted, atol=1e-4 * wanted.abs().max().item(), rtol=0)
 
 
+@pytest.mark.slow
 @each_kernel
 @pytest.mark.parametrize("kind", ["slope", "decay", "table", "none"])
 def test_the_operator_passes_torchs_own_checks(kernel, kind):
@@ -162,6 +164,7 @@ def test_the_operator_passes_torchs_own_checks(kernel, kind):
     assert set(torch.library.opcheck(torch.ops.alibi.attention, tuple(inputs)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["auto", "sdpa", pytest.param("triton", marks=needs_interpreter)])
 def test_compiling_needs_no_graph_break_at_any_length(backend):
     torch.compiler.reset()
@@ -186,6 +189,7 @@ def test_an_exported_program_is_right_at_other_lengths_and_spoils_no_later_call(
         assert_close(attention(long).double(), formula(long, long, long), atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["native", "sdpa", pytest.param("triton", marks=needs_interpreter)])
 @pytest.mark.filterwarnings("ignore:There is a performance drop")
 def test_gradients_for_each_sample_and_slope_by_torch_func(backend):
@@ -207,6 +211,7 @@ def test_vmap_follows_its_setting_for_randomness():
         assert torch.equal(*torch.vmap(dropping, randomness=randomness)(x.expand(2, *x.shape))) == equal
 
 
+@pytest.mark.slow
 @each_kernel
 def test_second_and_forward_mode_derivatives_are_refused(kernel):
     q, k, v = random_qkv(1, 2, 20, 4)

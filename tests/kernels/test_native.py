@@ -50,12 +50,14 @@ def test_the_install_built_all_that_the_processor_runs_and_auto_takes_the_fastes
     assert "alibi::attention" in {event.name for event in profile.events()}
 
 
+@pytest.mark.slow
 @settings(max_examples=120)
 @given(problems(longest=600))
 def test_any_problem_matches_the_formula(build, problem):
     problem.check("native")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 0.03), (torch.float16, 0.004)])
 def test_half_precision_matches_the_formula(build, dtype, tolerance):
     for problem in COVERING.values():
@@ -166,6 +168,7 @@ def test_a_build_of_other_sources_is_not_used(monkeypatch, tmp_path):
     assert not library._current_builds()
 
 
+@pytest.mark.slow
 def test_the_properties_hold_under_address_sanitizer(tmp_path):
     def compiler(*words):
         return subprocess.run(["g++", *map(str, words)], check=True, capture_output=True, text=True).stdout.strip()

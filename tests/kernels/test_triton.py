@@ -21,6 +21,7 @@ pytestmark = pytest.mark.usefixtures("larger_blocks")
 SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 
 
+@pytest.mark.slow
 @needs_interpreter
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 5e-3)])
 @pytest.mark.parametrize("problem", COVERING.values(), ids=COVERING)
@@ -28,6 +29,7 @@ def test_every_feature_matches_the_formula(problem, dtype, tolerance):
     replace(problem, dtype=dtype).check("triton", tolerance)  # the interpreter can't multiply bfloat16
 
 
+@pytest.mark.slow
 @needs_interpreter
 @settings(max_examples=20)
 @given(problems(longest=70))
@@ -35,6 +37,7 @@ def test_any_problem_matches_the_formula(problem):
     problem.check("triton")
 
 
+@pytest.mark.slow
 @needs_interpreter
 @torch.no_grad()
 def test_auto_checks_it_first_even_while_compiling(monkeypatch):
@@ -91,6 +94,7 @@ def test_the_host_never_reads_a_tensors_values(monkeypatch, kind):
     assert launched == ["attend", "differentiate_queries", "differentiate_keys"]
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.parametrize(
     ("capability", "cases"),

@@ -173,6 +173,7 @@ def test_the_fused_loss_in_half_precision(dtype, scale):
     assert_close(got, wanted, atol=0.04 * scale, rtol=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [{}, {"adaptive_softmax_cutoff": "20000,60000"}], ids=["plain", "adaptive"])
 def test_wikitext_103s_vocabulary_is_scored_without_holding_its_logits(flags):
     model = small_model(words=267_744, decoder_embed_dim=16, decoder_layers=1, **flags)
@@ -191,6 +192,7 @@ def test_parameter_counts(arch, words, millions):
     assert round(sum(weight.numel() for weight in model.parameters()) / 1e6) == millions
 
 
+@pytest.mark.slow
 def test_wiki103_has_the_stock_architectures_settings_and_shapes():
     ours, stock = (built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103"))
     assert {n: p.shape for n, p in ours.named_parameters()} == {n: p.shape for n, p in stock.named_parameters()}
@@ -265,6 +267,7 @@ def test_unsupported_and_conflicting_flags_are_refused_by_name(flags, message):
         built("--arch transformer_lm_alibi_tiny", flags)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -282,6 +285,7 @@ def test_stock_options_train(corpus, tmp_path, flags):
     assert [name for name in late if torch.equal(late[name], early[name]) and "version" not in name] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("position", "length"), [("alibi", 16), ("alibi", 500), ("alibi", 900), ("t5", 300)])
 def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position, length):
     flags = f"--position {position} --attention-dropout 0.1 --optimizer sgd --lr 0.1 --max-update 2"
@@ -290,6 +294,7 @@ def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position, le
     assert_close(weights(fairseq_train(corpus, tmp_path / "checkpointed", flags, "--checkpoint-activations")), plain)
 
 
+@pytest.mark.slow
 def test_training_with_the_fused_criterion_gives_cross_entropys_weights(corpus, tmp_path):
     flags = "--optimizer sgd --lr 0.1 --sample-break-mode eos --criterion"
     runs = [fairseq_train(corpus, tmp_path / name, flags, name) for name in ("cross_entropy", "fused_cross_entropy")]

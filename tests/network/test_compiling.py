@@ -41,15 +41,18 @@ def assert_compiles(settings, **options):
     assert_close(gradients(network, loss), gradients(network, expected), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_the_loss_compiles_as_one_graph(name):
     assert_compiles(VARIANTS[name], backend="aot_eager")
 
 
+@pytest.mark.slow
 def test_the_default_compiler_takes_it_too():
     assert_compiles({"position": "rotary", "pointer": True})
 
 
+@pytest.mark.slow
 def test_dropout_compiles():
     network, tokens, target = network_and_batch(dropout=0.3, attention_dropout=0.3)
     compiled = torch.compile(network, fullgraph=True, backend="aot_eager")

@@ -187,6 +187,7 @@ def test_sliding_windows_equal_the_naive_loop(flags):
     assert losses == pytest.approx(naive_losses(model, ids, 12, 5).numpy(), abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["", "--bf16", "--amp --checkpoint-activations"])
 def test_all_parts_go_through_the_commands(corpus, tmp_path, precision):
     flags = "--kv-heads 2 --qk-norm --key-shift --norm rms --gated-ffn --activation-fn silu --position forgetting"
@@ -197,6 +198,7 @@ def test_all_parts_go_through_the_commands(corpus, tmp_path, precision):
     assert weights(checkpoint)["decoder.layers.1.self_attn.k_proj.weight"].shape == (16, 32)
 
 
+@pytest.mark.slow
 def test_a_method_with_a_bias_from_the_input_trains_from_a_user_dir(corpus, tmp_path):
     (tmp_path / "mine").mkdir()
     shutil.copyfile(user_method.__file__, tmp_path / "mine/__init__.py")
@@ -221,6 +223,7 @@ def test_the_probes_and_inspect_run_a_methods_layer_parts():
         assert (head["slope"], head["mean_distance"]) == pytest.approx((math.log(2), 1), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_warm_start_draws_a_new_methods_parts_and_later_loads_keep_the_saved_ones(corpus, trained, tmp_path):
     tuned = fairseq_train(corpus, tmp_path, "--position forgetting --max-update 1 --finetune-from-model", trained())
     decoder, name = (
@@ -294,12 +297,14 @@ print(alibi_plugin.load(sys.argv[1]).score("w1 w2").nll)
 """
 
 
+@pytest.mark.slow
 def test_a_network_trains_decodes_and_loads_without_fairseq(trained):
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_FAIRSEQ, trained()], text=True).splitlines()
     assert printed[0] == "[[5, 6, 7, 8, 9]]"
     assert float(printed[1]) == pytest.approx(alibi_plugin.load(trained()).score("w1 w2").nll)
 
 
+@pytest.mark.slow
 def test_the_fairseq_module_is_the_one_that_scores(trained):
     model = alibi_plugin.load(trained("--share-decoder-input-output-embed"), dtype="float64")
     before = model.score("w1 w2").nll

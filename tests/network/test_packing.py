@@ -67,6 +67,7 @@ def test_cached_decoding_with_left_padding_equals_each_rows_full_pass(flags, ste
         assert_close([together[row != PAD], in_steps[row != PAD]], [alone, alone], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_beams_that_end_a_document_keep_their_own_boundaries():
     model, prompts = small_model(words=6, document_mask=True, key_shift=True), [[4, 5, EOS], [5, EOS, EOS, 4, 4], []]
     assert generate(model.decoder, prompts, Decoding(9, beam=12)) == [naive_beam(model, x, 9, 12) for x in prompts]
@@ -103,6 +104,7 @@ def masked(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_both_scorers_mask_documents(masked, tmp_path):
     checkpoint = masked / "run/checkpoint_last.pt"
     packed, from_text = (
@@ -116,6 +118,7 @@ def test_both_scorers_mask_documents(masked, tmp_path):
     assert [packed, from_text, stock] == pytest.approx([separate] * 3, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_unmarked_corpus_is_refused(masked, corpus, tmp_path, capsys):
     with pytest.raises(UserError, match="prepare it with --mark-documents"):
         fairseq_train(corpus, tmp_path / "run", "--document-mask")

@@ -95,6 +95,7 @@ def test_the_second_derivative_is_right(flags):
     assert_close(*(torch.autograd.grad(grad.square().sum(), weight) for grad in grads))
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     st.sampled_from(["pointer", "cache", "both"]),
@@ -130,6 +131,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 def test_loss_and_scoring_hold_no_table_of_the_length_by_itself_or_by_the_vocabulary():
     tokens, kept = random_tokens(1, 3000), {False: [], True: []}
     for has_pointer, saved in kept.items():
@@ -150,6 +152,7 @@ def test_features_alone_are_refused_as_they_would_bypass_the_pointer():
         network.output_layer(network.predict(tokens).features)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", f"{ADAPTIVE} --criterion fused_cross_entropy --fp16"], ids=["plain", "adaptive"])
 def test_stock_eval_lm_and_ours_score_the_mixture_beyond_the_training_length(corpus, trained, tmp_path, flags):
     checkpoint = trained(f"--pointer {flags}")
@@ -176,6 +179,7 @@ def test_stock_generation_uses_the_pointer(corpus, trained):
     assert_close(best["positional_scores"], exact.gather(1, tokens[:, None])[:, 0], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_both_criteria_train_it_alike(corpus, tmp_path):
     runs = [
         fairseq_train(corpus, tmp_path / name, "--pointer --optimizer sgd --lr 0.1 --dropout 0 --criterion", name)
@@ -196,6 +200,7 @@ def test_what_would_leave_it_untrained_or_wrong_is_refused(corpus, tmp_path, fla
         fairseq_train(corpus, tmp_path, "--pointer", flags)
 
 
+@pytest.mark.slow
 def test_a_warm_start_adds_a_pointer_and_a_new_training_length_moves_it(corpus, trained, tmp_path):
     start = "--pointer --scalable-softmax --max-update 1 --lr 1e-9 --finetune-from-model"
     added = fairseq_train(corpus, tmp_path / "added", start, trained())
@@ -236,6 +241,7 @@ def test_the_chosen_settings_are_the_best_on_the_other_text(trained, tmp_path, m
     assert model.network.neural_cache is None
 
 
+@pytest.mark.slow
 def test_the_settings_never_come_from_the_scored_text_or_the_train_or_test_split(
     corpus, texts, trained, tmp_path, capsys
 ):

@@ -38,6 +38,7 @@ def test_a_format_holds_only_the_settings_that_are_declared_for_it(monkeypatch):
     assert config.beyond_format("plain") == ["kv_heads", "pointer"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [{}, {"pointer": True, "document_mask": True}])
 def test_a_vocabulary_needs_no_spare_ids(parts):
     """Its twin has the usual four, and the same weights in another order."""

@@ -98,6 +98,7 @@ def test_a_name_can_be_taken_only_once():
         register_position("alibi", Position)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "name"), [(0, "sqrt"), (1, "gated")])
 def test_the_docs_examples_of_new_methods_train_and_score(corpus, tmp_path, example, name):
     page = (ROOT / "docs" / "adding-a-method.md").read_text()
@@ -133,6 +134,7 @@ def test_rope_scaling_gives_the_attention_scores_of_transformers(kind, size, bas
     torch.testing.assert_close(ours[0] @ ours[1].mT, theirs[0] @ theirs[1].mT, atol=5e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["linear", "ntk", "yarn"])
 def test_rope_scaling_changes_only_rotary_models_beyond_their_training_length(corpus, trained, tmp_path, kind):
     words = [corpus, "--path", trained("--position rotary"), trained(), "--lengths 64,16"]

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 from helpers import ROOT
@@ -29,13 +30,16 @@ def job(settings, folder, seed, advance):
     return (folder / "ran to the end").touch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "error", "message"),
     [("failure", UserError, "diverged"), ("death", UserError, "lower --workers"), ("ctrl-c", KeyboardInterrupt, None)],
 )
-def test_the_other_jobs_end_at_once(tmp_path, monkeypatch, ending, error, message):
+def test_the_other_jobs_end_at_once(tmp_path, monkeypatch, request, ending, error, message):
     monkeypatch.syspath_prepend(ROOT)  # where the workers find this module
     (folder := tmp_path / ending).mkdir()
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT)))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     with pytest.raises(error, match=message):
         run_seeds(job, RecallSettings(seeds=[1, 2]), [folder], workers=2)
     assert [path.name for path in folder.iterdir()] == ["started"]

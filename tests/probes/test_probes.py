@@ -142,6 +142,7 @@ def test_always_answering_from_one_slot_gives_the_derived_gaps(slot, gaps):
     assert task.settings.chance == pytest.approx(0.516, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_the_originals_command_line_learns_its_biased_task(tmp_path, capsys):
     flags = "--mask causal --num_attn_layers 2 --pe no --train_bias --index 0 --iter 500 --test_size 500 --seeds 1"
     results = probed(tmp_path, "position-bias", flags, "--plot", tmp_path / "plot.png")
@@ -152,6 +153,7 @@ def test_the_originals_command_line_learns_its_biased_task(tmp_path, capsys):
     assert (tmp_path / "plot.png").exists()
 
 
+@pytest.mark.slow
 def test_both_spellings_and_any_number_of_workers_give_the_same_results(tmp_path):
     theirs = "--mask window --window_size 4 --num_attn_layers 3 --not_res --data_type fixed --lamb 0.5 --bs 8"
     one = probed(tmp_path, "position-bias", BRIEF, theirs, "--seeds 1,2")
@@ -246,6 +248,7 @@ def test_intervals_are_over_seeds_or_else_over_sequences():
     assert estimate([torch.arange(10_000) % 2]) == pytest.approx((0.5, 1.96 * 0.005), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_the_bayes_probe_learns_and_reports_every_control(tmp_path, capsys):
     flags = "--task bijection --symbols 6 --train-length 4 --position none --steps 300 --targets soft --test-size 200"
     rows = probed(tmp_path, "bayes", flags, "--workers 1 --plot", tmp_path / "plot.svg")["results"]
@@ -268,6 +271,7 @@ def test_the_retrieval_probe_has_the_papers_sizes(tmp_path):
     assert sum(results["rollout"]) == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("task", "layers", "width", "length"), [("bijection", 6, 192, 19), ("hmm", 9, 256, 20)])
 def test_the_wind_tunnels_have_the_papers_sizes(tmp_path, task, layers, width, length):
     results = probed(tmp_path, "bayes --targets sampled --task", task, BRIEF_PAPER)
@@ -342,6 +346,7 @@ def test_the_receptive_field_ends_where_the_windows_do(position):
     assert curves["receptive_field"] <= 7
 
 
+@pytest.mark.slow
 def test_the_report_is_self_contained_and_its_text_stays_text(tmp_path):
     words = '<script>alert(1)</script> "><img &amp; {{7*7}} plain\n'
     (tmp_path / "text").write_text(words * 200)

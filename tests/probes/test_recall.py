@@ -42,6 +42,7 @@ def probe(tmp_path, flags):
     return json.loads((tmp_path / "a.json").read_text())
 
 
+@pytest.mark.slow
 def test_recall_is_learnt_and_models_are_ranked_by_how_far_it_carries(tmp_path, capsys):
     results = probe(tmp_path, "--positions rotary,nape --steps 300 --lr 0.01 --lengths 256")
     accuracy = {(row["model"], row["length"]): row["accuracy"] for row in results["results"]}

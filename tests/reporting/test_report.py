@@ -84,6 +84,7 @@ def test_only_seeds_are_averaged(change, tmp_path):
     assert found[0]["model"] != found[1]["model"]
 
 
+@pytest.mark.slow
 def test_real_runs_are_grouped_by_their_settings(corpus, trained, tmp_path):
     paths = [trained(), trained("--seed 2"), trained("--seed 3 --lr 0.003")]
     rows = evaluate(tmp_path, corpus, "--lengths 16 --path", *paths)
@@ -126,6 +127,7 @@ def test_seeds_that_were_scored_before_and_after_an_upgrade_are_averaged(tmp_pat
     assert [each["seeds"] for each in reported(tmp_path, [old, new])] == ["2"]
 
 
+@pytest.mark.slow
 def test_other_training_text_and_another_first_model_are_no_seeds(corpus, trained, tmp_path):
     other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
     tuned = [
@@ -230,6 +232,7 @@ def test_mistakes_get_one_line(tmp_path, capsys):
     assert "drop --section" in refusal(capsys, "report", good, "--section context")
 
 
+@pytest.mark.slow
 def test_converted_checkpoints_are_seeds_only_if_their_runs_and_their_averaging_are_alike(corpus, trained, tmp_path):
     other = prepare_text(tmp_path, chain_text(200, 5), chain_text(9, 6), "--srcdict", corpus / "dict.txt")
     first, second = (trained(f"--seed {seed} --store-ema") for seed in (1, 2))

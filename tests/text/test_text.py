@@ -98,6 +98,7 @@ def test_every_form_gives_the_clean_text(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == [name]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text("ab é語😀", max_size=9), min_size=1, max_size=20),
     st.sampled_from(["\n", "\r\n", "\r"]),
@@ -233,6 +234,7 @@ def test_small_parquet_files_share_the_limit_of_their_folder(tmp_path):
     assert size < 65 * 2**20
 
 
+@pytest.mark.slow
 def test_eval_refuses_it_too(trained, tmp_path, capsys):
     TOO_LARGE["one stream"](tmp_path / "text")
     assert "unpacks to over" in refusal(capsys, "eval --first-tokens 9 --text", tmp_path / "text", "--path", trained())

@@ -48,6 +48,7 @@ def lossless(request, texts, tmp_path_factory):
     return folder / "data"
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.text(" \tw1") | st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff▁")), max_size=9),
     st.integers(1, 40),
@@ -141,6 +142,7 @@ def test_ctrl_c_while_the_sample_is_read_is_an_interruption(texts, tmp_path, mon
     assert refusal(capsys, "prepare", texts, "--destdir", tmp_path / "out").endswith("interrupted")
 
 
+@pytest.mark.slow
 def test_bits_per_byte_is_withheld_for_unknown_words(texts, tmp_path, caplog):
     alibi_lm("prepare", texts, "--tokenizer moses --destdir", tmp_path / "data")
     checkpoint = fairseq_train(tmp_path / "data", tmp_path / "run", "--max-update 1")
@@ -154,6 +156,7 @@ def test_bits_per_byte_is_withheld_for_unknown_words(texts, tmp_path, caplog):
     assert "the tokens leave out some of the text" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_first_tokens_have_bits_per_byte_and_cost_only_their_own_text(lossless, tmp_path, monkeypatch):
     model = alibi_plugin.load(fairseq_train(lossless, tmp_path / "run", "--max-update 1"))
     tokens, read, tokenize = len(model.score(AWKWARD).tokens), [], codec.tokenize
