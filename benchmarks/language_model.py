@@ -19,7 +19,7 @@ from commands import Finished, run, write_zipf_text
 LAYERS, WIDTH, FEED_FORWARD, WORDS, LENGTH, BATCH = 4, 256, 1024, 33_280, 512, 4096
 SIZES = f"--decoder-layers {LAYERS} --decoder-embed-dim {WIDTH} --decoder-ffn-embed-dim {FEED_FORWARD}"
 STOCK = f"--decoder-input-dim {WIDTH} --decoder-output-dim {WIDTH} --decoder-normalize-before"
-OURS = "--user-dir alibi_plugin --criterion fused_cross_entropy"
+OURS = "--user-dir alibi_plugin"
 TIED = "--share-decoder-input-output-embed"
 ADAPTIVE = "--adaptive-input-cutoff 2500,7500 --adaptive-softmax-cutoff 2500,7500"  # the paper's shares of the words
 RUNS = {

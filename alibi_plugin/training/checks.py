@@ -87,7 +87,7 @@ def _check_processes(cfg: Any, gpus_are_elsewhere: bool) -> None:
 
 
 def check_trainer(trainer: Any, lengths: list[int]) -> None:
-    _check_criterion(trainer.get_model(), trainer.get_criterion())
+    _check_criterion(trainer.get_model(), trainer.get_criterion(), trainer.task.computing(trainer.get_criterion()))
     try_optimizer_and_schedule(trainer.cfg, trainer.device)
     if not trainer.cfg.dataset.disable_validation:
         _check_metric(trainer, lengths)
@@ -95,19 +95,20 @@ def check_trainer(trainer: Any, lengths: list[int]) -> None:
             trainer.get_valid_iterator(split)
 
 
-def _check_criterion(model: Any, criterion: Any) -> None:
+def _check_criterion(model: Any, typed: Any, criterion: Any) -> None:
     decoder = getattr(model, "decoder", None)
     adaptive = getattr(decoder, "adaptive_softmax", None) is not None
     is_ours = isinstance(decoder, Transformer)
     if type(criterion).__name__ == "FusedCrossEntropy" and not is_ours:
         raise UserError("fused_cross_entropy needs an --arch transformer_lm_alibi*; use cross_entropy here")
     if adaptive and type(criterion) is CrossEntropyCriterion:
-        raise UserError("cross_entropy can't train an adaptive softmax; use --criterion fused_cross_entropy")
+        remedy = "fused_cross_entropy" if is_ours else "adaptive_loss"
+        raise UserError(f"cross_entropy can't train this model's adaptive softmax; use --criterion {remedy}")
     if adaptive and not is_ours and isinstance(criterion, LabelSmoothedCrossEntropyCriterion):
         raise UserError("label smoothing can't train fairseq's own adaptive softmax; use --criterion adaptive_loss")
     if isinstance(criterion, AdaptiveLoss) and getattr(decoder, "pointer", None) is not None:
         raise UserError("adaptive_loss would bypass --pointer; use --criterion fused_cross_entropy")
-    if isinstance(criterion, AdaptiveLoss) and not adaptive:
+    if isinstance(typed, AdaptiveLoss) and not adaptive:
         raise UserError("--criterion adaptive_loss needs --adaptive-softmax-cutoff; add that, or use cross_entropy")
 
 

@@ -7,6 +7,8 @@ from typing import Any, Optional
 
 import torch
 from fairseq import tasks
+from fairseq.criterions.adaptive_loss import AdaptiveLoss
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.data import ConcatDataset, MonolingualDataset, NestedDictionaryDataset
 from fairseq.data.indexed_dataset import infer_dataset_impl
 from fairseq.tasks.language_modeling import LanguageModelingConfig, LanguageModelingTask
@@ -18,6 +20,7 @@ from alibi_plugin.compat.generating import continue_prompts
 from alibi_plugin.compat.parsing import TASK
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
+from alibi_plugin.models.model import AlibiLanguageModel, FusedCrossEntropy
 from alibi_plugin.network import NetworkConfig
 from alibi_plugin.network.config import ARCHITECTURE
 from alibi_plugin.options import PAD, check_length
@@ -44,6 +47,7 @@ def is_training_loop(names: dict[str, Any]) -> bool:
 
 class AlibiTask(LanguageModelingTask):
     alibi_vocabulary: Vocabulary | None = None
+    fuses_loss = False  # the model is ours, and no user's subclass, which may compute something else
     # A training run sets these two.
     text: Text | None = None
     batching: Any = None  # fairseq's `dataset` settings
@@ -67,13 +71,21 @@ class AlibiTask(LanguageModelingTask):
         name = str(getattr(args, "_name", ""))
         try:
             with out_of_memory_advice("the model's sizes"):
-                return super().build_model(args, from_checkpoint)
+                model = super().build_model(args, from_checkpoint)
         except Exception as error:  # an assertion, a negative size, a cut-off that is no number, a missing package…
             if isinstance(error, UserError) or name.startswith(ARCHITECTURE) or not name.startswith(TRANSFORMERS):
                 raise
             flags = {each.name: getattr(args, each.name, None) for each in fields(NetworkConfig)}
             NetworkConfig.from_flags(flags, self.source_dictionary.symbols)  # which has the same settings, and says why
             raise UserError(f"fairseq can't build this model ({first_line(error)}); check the model's flags") from error
+        self.fuses_loss = type(model).__module__ == AlibiLanguageModel.__module__
+        return model
+
+    def computing(self, criterion: Any) -> Any:
+        """What computes a criterion's loss. The trainer keeps the typed one, whose name checkpoints hold."""
+        if self.fuses_loss and type(criterion) in (CrossEntropyCriterion, AdaptiveLoss):
+            return FusedCrossEntropy(self, criterion.sentence_avg)
+        return criterion
 
     def load_dataset(self, split: str, epoch: int = 1, combine: bool = False, **kwargs: Any) -> None:
         """In training, validation reads every shard, and lines that are too long are cut instead of skipped."""
@@ -130,9 +142,12 @@ class AlibiTask(LanguageModelingTask):
                 "fairseq.distributed.utils.call_main(cfg, fairseq_cli.train.main) once the plugin is imported"
             )
 
-    def train_step(self, *args: Any, ignore_grad: bool = False, **kwargs: Any) -> Any:
+    def train_step(
+        self, sample: dict[str, Any], model: Any, criterion: Any, *args: Any, ignore_grad: bool = False, **kwargs: Any
+    ) -> Any:
         """A batch that only keeps a rank in step with the others counts for nothing."""
-        loss, size, log = super().train_step(*args, ignore_grad=ignore_grad, **kwargs)
+        criterion = self.computing(criterion)
+        loss, size, log = super().train_step(sample, model, criterion, *args, ignore_grad=ignore_grad, **kwargs)
         return (loss, 0, {name: value * 0 for name, value in log.items()}) if ignore_grad else (loss, size, log)
 
     def valid_step(self, sample: dict[str, Any], model: Any, criterion: Any) -> Any:
@@ -141,7 +156,7 @@ class AlibiTask(LanguageModelingTask):
             target[:, 0] = PAD
             sample = sample | {"target": target, "ntokens": sample["ntokens"] - rows}
         with out_of_memory_advice("--max-tokens-valid"):
-            loss, size, log = super().valid_step(sample, model, criterion)
+            loss, size, log = super().valid_step(sample, model, self.computing(criterion))
         if not torch.isfinite(loss).all():  # a NaN is neither better nor worse, and would spoil checkpoint_best.pt
             raise UserError("the validation loss is not finite; lower --lr, or use --bf16 instead of --fp16")
         return loss, size, log

@@ -294,7 +294,7 @@ def test_tensorboard_gets_events(corpus, tmp_path):
         ("--zero-sharding os", "pip install fairscale"),
         ("--ddp-backend fully_sharded", "needs GPUs"),
         ("--criterion adaptive_loss --ddp-backend legacy_ddp", "needs --adaptive-softmax-cutoff"),
-        ("--adaptive-softmax-cutoff 20", "can't train an adaptive softmax"),
+        ("--arch transformer_lm --adaptive-softmax-cutoff 20", "adaptive softmax; use --criterion adaptive_loss"),
         ("--arch transformer_lm --criterion fused_cross_entropy", "needs an --arch transformer_lm_alibi"),
         ("--optimizer sgd --lr 1e30", "training diverged at update 2"),
         ("--optimizer sgd --lr 1e38 --max-update 1", "validation loss is not finite"),

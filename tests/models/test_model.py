@@ -2,6 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fairseq import options, tasks
+from fairseq.criterions.cross_entropy import CrossEntropyCriterion
+from fairseq.tasks.language_modeling import LanguageModelingTask
 from helpers import (
     ADAPTIVE,
     METHODS,
@@ -18,10 +20,13 @@ from torch.testing import assert_close
 from alibi_plugin import UserError
 from alibi_plugin.kernels import output_layer
 from alibi_plugin.kernels.native import launch
+from alibi_plugin.models.decoder import AlibiDecoder
 from alibi_plugin.models.flags import AlibiFlags
+from alibi_plugin.models.model import AlibiLanguageModel
 from alibi_plugin.network import DecodingState, NetworkConfig
 from alibi_plugin.network import loss as softmax
 from alibi_plugin.network.config import Role, settings_with
+from alibi_plugin.training.task import AlibiTask, TaskConfig
 
 PAD = 1
 TIED_ADAPTIVE = {
@@ -295,7 +300,28 @@ def test_activation_checkpointing_changes_nothing(corpus, tmp_path, position, le
 
 
 @pytest.mark.slow
-def test_training_with_the_fused_criterion_gives_cross_entropys_weights(corpus, tmp_path):
-    flags = "--optimizer sgd --lr 0.1 --sample-break-mode eos --criterion"
-    runs = [fairseq_train(corpus, tmp_path / name, flags, name) for name in ("cross_entropy", "fused_cross_entropy")]
-    assert_close(*map(weights, runs))
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "",
+        "--criterion fused_cross_entropy",
+        f"{ADAPTIVE} --criterion cross_entropy",
+        f"{ADAPTIVE} --pointer --criterion adaptive_loss --ddp-backend legacy_ddp",
+    ],
+    ids=["default", "fused", "adaptive", "adaptive_loss"],
+)
+def test_each_criterion_gives_fairseqs_weights_without_the_logits(corpus, tmp_path, monkeypatch, flags):
+    """With no smoothing, fairseq's label_smoothed_cross_entropy is the same loss, from all the log-probabilities."""
+    flags += " --optimizer sgd --lr 0.1 --dropout 0 --sample-break-mode eos"
+    expected = fairseq_train(corpus, tmp_path / "plain", flags, "--criterion label_smoothed_cross_entropy")
+    monkeypatch.setattr(AlibiDecoder, "_predict", None)
+    assert_close(weights(fairseq_train(corpus, tmp_path / "fused", flags)), weights(expected), atol=1e-5, rtol=0)
+
+
+def test_a_users_subclass_of_the_model_keeps_fairseqs_criterion(corpus, monkeypatch):
+    task = AlibiTask.setup_task(TaskConfig(data=str(corpus)))
+    criterion = CrossEntropyCriterion(task, sentence_avg=False)
+    for kind, is_kept in ((AlibiLanguageModel, False), (type("Own", (AlibiLanguageModel,), {}), True)):
+        monkeypatch.setattr(LanguageModelingTask, "build_model", lambda *_, kind=kind: kind(small_model().decoder))
+        task.build_model(None)
+        assert (task.computing(criterion) is criterion) == is_kept

@@ -183,21 +183,14 @@ def test_stock_generation_uses_the_pointer(corpus, trained):
 def test_both_criteria_train_it_alike(corpus, tmp_path):
     runs = [
         fairseq_train(corpus, tmp_path / name, "--pointer --optimizer sgd --lr 0.1 --dropout 0 --criterion", name)
-        for name in ("cross_entropy", "fused_cross_entropy")
+        for name in ("label_smoothed_cross_entropy", "fused_cross_entropy")  # the first is fairseq's, with no smoothing
     ]
     assert_close(*map(weights, runs), atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (f"{ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp", "would bypass --pointer"),
-        ("--output-dictionary-size 20", "would copy words beyond"),
-    ],
-)
-def test_what_would_leave_it_untrained_or_wrong_is_refused(corpus, tmp_path, flags, message):
-    with pytest.raises(UserError, match=message):
-        fairseq_train(corpus, tmp_path, "--pointer", flags)
+def test_words_that_it_could_not_predict_are_refused(corpus, tmp_path):
+    with pytest.raises(UserError, match="would copy words beyond"):
+        fairseq_train(corpus, tmp_path, "--pointer --output-dictionary-size 20")
 
 
 @pytest.mark.slow
