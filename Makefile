@@ -29,6 +29,7 @@ lint: .venv/installed-dev
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/attention.py
 	$(BIN)/python benchmarks/language_model.py
+	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/prepare.py
 	$(BIN)/python benchmarks/variants.py

@@ -125,11 +125,12 @@ def measure(work: Work, backends: list[str], peak: float) -> dict[str, str]:
     backends = [name for name in backends if work.slopes or name != "flex"]  # which takes no decay
     error = max(checked_error(work, name) for name in backends)
     attentions = {"no bias": work.without_bias} | {name: partial(work.ours, name) for name in backends}
+    attentions["ours, no bias"] = partial(attend, *work.inputs[:3], None, backend=KERNELS[device])
     contenders = {name: partial(run, attention) for name, attention in attentions.items()}
     rounds = max(2, min(300, round(4 / seconds(contenders["no bias"], device))))
     times = race(contenders, rounds, device)
     row = {"work": work.name, "tokens": f"{work.time:,}", "no bias, ms": f"{times['no bias'] * 1e3:,.2f}"}
-    row |= {name: f"{times['no bias'] / times[name]:.2f}×" for name in backends}
+    row |= {name: f"{times['no bias'] / times[name]:.2f}×" for name in ("ours, no bias", *backends)}
     if KERNELS[device] in times:
         row["of peak"] = f"{work.flops() / times[KERNELS[device]] / peak:.0%}"
     return row | {"error": f"{error:.0e}"}

@@ -1,5 +1,9 @@
-"""Time for one more token as the text grows, against stock `transformer_lm`: 4 layers × 256, 8 heads, batch 1."""
+"""Time for one more token as the text grows, against stock `transformer_lm`, and the KV cache's size under QK-norm.
 
+The model has 4 layers × 256 and 8 heads, and the batch is one text.
+"""
+
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -7,6 +11,7 @@ from common import WORDS, benchmark_flags, benchmark_model, machine, race
 from fairseq.models.transformer_lm import TransformerLanguageModel
 
 from alibi_plugin.models.model import AlibiLanguageModel
+from alibi_plugin.network import DecodingState, Transformer
 from alibi_plugin.reporting.tables import print_table
 
 STEPS, CONTEXTS = 60, (512, 4096, 16_384, 65_536)
@@ -50,8 +55,29 @@ def measure(ours: AlibiLanguageModel, stock: TransformerLanguageModel, context: 
     return {"tokens so far": f"{context:,}", **cells, "speed-up": f"{times['stock'] / times['ours']:.2f}×"}
 
 
+@torch.inference_mode()
+def measure_cache(ours: AlibiLanguageModel) -> list[dict[str, str]]:
+    """The tokens go in a thousand at a time, and the last of each row alone."""
+    network, state = Transformer(replace(ours.decoder.config, qk_norm=True)).eval(), DecodingState(4, 1)
+    tokens, table = torch.randint(4, WORDS, (1, 120_000)), []
+    full_pass = network.predict(tokens)
+    for length in (60_000, 120_000):
+        for part in tokens[:, state.length : length - 1].split(1000, dim=1):
+            network.predict(part, state, last=1)
+        last = slice(length - 1, length)
+        expected = replace(full_pass, features=full_pass.features[:, last]).log_probs()
+        if not (error := (network(tokens[:, last], state) - expected).abs().max()) < 1e-4:
+            raise SystemExit(f"wrong result: the cache is {error} from a full pass at {length} tokens")
+        held = sum(each._keys._buffer.nbytes + each._values._buffer.nbytes for each in state.kv_caches)
+        row = {"tokens so far": f"{length:,}", "tokens kept": f"{len(state.kv_caches[0]):,}"}
+        table.append(row | {"cache, MB": f"{held / 1e6:.1f}", "error": f"{error:.0e}"})
+    return table
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     models = build_models()
     print(machine(), end="\n\n")
     print_table([measure(*models, context) for context in CONTEXTS], text_columns=0)
+    print()
+    print_table(measure_cache(models[0]), text_columns=0)

@@ -44,7 +44,7 @@ def attention(_: Path, length: int, dropout: float = 0.0) -> Work:
 
 
 def training_step(_: Path, **settings: Any) -> Work:
-    network, tokens = Transformer(NetworkConfig(WORDS, **SIZES, **settings)), torch.randint(4, WORDS, (8, 513))
+    network, tokens = Transformer(NetworkConfig(WORDS, **SIZES, **settings)), torch.randint(4, WORDS, (2, 513))
 
     def work() -> torch.Tensor:
         network.zero_grad()
@@ -57,13 +57,13 @@ def training_step(_: Path, **settings: Any) -> Work:
 
 def scoring(folder: Path, length: int) -> Work:
     model = alibi_plugin.load(folder / "run/checkpoint_last.pt")
-    return lambda: model.evaluate(folder / "data", lengths=[length], first_tokens=16_384)[0].perplexity
+    return lambda: model.evaluate(folder / "data", lengths=[length], first_tokens=8192)[0].perplexity
 
 
 def generation(folder: Path) -> Work:
     model = alibi_plugin.load(folder / "run/checkpoint_last.pt")
-    prompt = " ".join((folder / "valid").read_text().split()[:512])
-    return lambda: len(model.generate(prompt, 200))
+    prompt = " ".join((folder / "train").read_text().split()[:512])
+    return lambda: len(model.generate(prompt, 100))
 
 
 def preparing(folder: Path) -> Work:
@@ -91,16 +91,16 @@ TRAIN = (
 # With the rounds, and the tolerance, which is wide where the two may drop different values.
 WORK: dict[str, tuple[Callable[[Path], Work], int, float]] = {
     "attention at 512 with dropout, forward and backward": (partial(attention, length=512, dropout=0.1), 60, 0.02),
-    "attention at 8,192, forward and backward": (partial(attention, length=8192), 5, 1e-5),
+    "attention at 8,192, forward and backward": (partial(attention, length=8192), 3, 1e-5),
     "training step at 512": (partial(training_step, **TIED), 5, 0.02),
     "the same with a pointer": (partial(training_step, pointer=True, **TIED), 5, 0.02),
     "the same with adaptive layers": (partial(training_step, **ADAPTIVE), 5, 0.02),
     "scoring at 512": (partial(scoring, length=512), 3, 1e-5),
     "scoring at 8,192": (partial(scoring, length=8192), 3, 1e-5),
-    "200 new tokens after 512": (generation, 7, 0),
-    "alibi-lm prepare, 5M tokens": (preparing, 2, 0),
+    "100 new tokens after 512": (generation, 7, 0),
+    "alibi-lm prepare, 2M tokens": (preparing, 2, 0),
     "alibi-lm eval, 4,096 tokens": (partial(whole_command, words=EVAL), 2, 0),
-    "fairseq-train, 20 updates": (partial(whole_command, words=f"{TRAIN} --max-update 20 --no-save"), 2, 0),
+    "fairseq-train, 5 updates": (partial(whole_command, words=f"{TRAIN} --max-update 5 --no-save"), 2, 0),
 }
 
 
@@ -129,7 +129,7 @@ def answers(python: str, folder: Path) -> Iterator[list[float]]:
 
 
 def write_corpus_and_checkpoint(python: str, folder: Path) -> None:
-    for seed, (name, tokens) in enumerate({"train": 1_000_000, "valid": 20_000, "long": 5_000_000}.items()):
+    for seed, (name, tokens) in enumerate({"train": 1_000_000, "valid": 20_000, "long": 2_000_000}.items()):
         write_zipf_text(folder / name, tokens, WORDS, seed)
     command(python, "alibi_plugin prepare train --valid valid --tokenizer none --destdir data", folder)
     command(python, f"{TRAIN} --max-update 1 --save-dir run", folder)
@@ -146,6 +146,7 @@ def compare(other_python: str, folder: Path) -> None:
             raise SystemExit(f"wrong result: the two differ in {name}")
         other, this = (statistics.median(each[side][0] for each in results) for side in (0, 1))
         cells = {"other, ms": f"{other * 1e3:,.1f}", "this, ms": f"{this * 1e3:,.1f}"}
+        print(f"{name}: {other / this:.2f}×", file=sys.stderr)
         table.append({"work": name, **cells, "speed-up": f"{other / this:.2f}×"})
     print(machine(), end="\n\n")
     print_table(table)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from alibi_plugin.kernels.common import largest_key_norm
 
-_MIN_CAPACITY = 64
+_LEAST_ROOM = 64  # tokens
 
 
 class History:
@@ -47,7 +47,8 @@ class History:
     def _move_to_larger_buffer(self, new: Tensor) -> None:
         batch, heads, time, *rest = new.shape
         held = len(self)
-        buffer = new.new_empty(batch, heads, max(_MIN_CAPACITY, 2 * held + time), *rest)
+        room = max(_LEAST_ROOM, (held + time) // 4)
+        buffer = new.new_empty(batch, heads, held + time + room, *rest)
         if held:
             buffer[:, :, :held] = self.latest(held)
         self._buffer, self._start, self._stop = buffer, 0, held
@@ -59,6 +60,7 @@ class KeyValueCache:
     def __init__(self) -> None:
         self._keys, self._values = History(), History()
         self.slots: dict[str, History] = defaultdict(History)
+        self.reach: int | None = None  # if it is known that no query will need keys at this distance or more
         self._key_norm: Tensor | None = None
         self._unmeasured = 0  # the latest keys, which `_key_norm` does not cover yet
 

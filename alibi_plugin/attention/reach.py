@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from alibi_plugin.attention.bias import DecayBias
+from alibi_plugin.attention.bias import DecayBias, Slopes
 from alibi_plugin.attention.call import Call
 from alibi_plugin.kernels.common import has_values, largest_key_norm
 
@@ -24,6 +24,7 @@ _EPSILON_FLOAT64 = 2.0**-53
 REACH_ABOVE_CPU = 512
 REACH_ABOVE_CUDA = 4096
 
+_ROUNDED_UP = 1.05  # half precision can round a normalised vector to a few percent over its length
 _SPAN_STEP = 32  # kernels are fastest on key counts that are multiples of this
 _PRODUCT_ELEMENTS = 2**17  # a larger temporary costs more in page faults than in arithmetic
 
@@ -48,11 +49,28 @@ def call_reach(call: Call) -> list[float]:
     scale = q.size(3) ** -0.5 if call.scale is None else call.scale
     best = abs(scale) * torch.linalg.vector_norm(q, dim=-1) * key_norm[..., None]
     gaps = best - scale * _dot(q, own_keys)  # (B, H, T)
-    epsilon = _EPSILON_FLOAT64 if q.dtype == torch.float64 else EPSILON
+    epsilon = _epsilon(q.dtype)
     if isinstance(bias, DecayBias):
         return _decay_reach(gaps, bias, epsilon)
     by_head = zip(gaps.amax((0, 2)).tolist(), torch.as_tensor(slopes, dtype=torch.float64).tolist(), strict=True)
     return [_slope_reach(gap, slope, epsilon) for gap, slope in by_head]
+
+
+@torch.no_grad()
+def lasting_reach(q_gain: Tensor, k_gain: Tensor, slopes: Slopes) -> int | None:
+    """A reach for all heads that holds for any input, from QK-norm's (H, D) and (G, D) gains.
+
+    Before the gains, q and k have a length of at most √D. So no score is further than √D·max|q gain × k gain| from 0.
+    """
+    gains = q_gain.float().unflatten(0, (len(k_gain), -1)) * k_gain.float()[:, None]
+    gaps = 2 * _ROUNDED_UP * math.sqrt(q_gain.size(1)) * gains.abs().amax(-1).flatten()
+    by_head = zip(gaps.tolist(), torch.as_tensor(slopes, dtype=torch.float64).tolist(), strict=True)
+    reach = max(_slope_reach(gap, slope, _epsilon(q_gain.dtype)) for gap, slope in by_head)
+    return math.ceil(reach) if math.isfinite(reach) else None
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    return _EPSILON_FLOAT64 if dtype == torch.float64 else EPSILON
 
 
 def _decay_reach(gaps: Tensor, bias: DecayBias, epsilon: float) -> list[float]:

@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     from alibi_plugin.evaluation.sweep import check_text, provenance
-    from alibi_plugin.probes.inspection import FILES, PAGE, inspect_model, write_report
+    from alibi_plugin.probes.inspection import FILES, PAGE, describe_kv_cache, inspect_model, write_report
 
     source = arguments.source(args)
     arguments.check_files([("--out", args.out / name) for name in FILES], [args.path], source.paths())
@@ -36,4 +36,5 @@ def run(args: Namespace) -> None:
     write_report(provenance(model.checkpoint, text) | inspection, args.out)
     print(f"The nearest {inspection['receptive_field']} of {length} tokens hold 99% of the last prediction's gradient.")
     print("That shows what it is sensitive to, not what helps it; for that, run `alibi-lm context`.")
+    print(describe_kv_cache(inspection["kv_cache"]))
     print(f"Wrote {args.out / PAGE}")

@@ -1,15 +1,14 @@
 """What an export has in place of our compiled kernels. The copied network imports it, so modeling.py can't hold it."""
 
-from types import SimpleNamespace
-
 from torch import Tensor, nn
 
 from alibi_plugin.attention.backends.sdpa import sdpa_attention
 from alibi_plugin.attention.call import Call
 
-REPLACED = {f"alibi_plugin.{module}": __name__ for module in ("attention.backends", "kernels", "network.dropout")}
+_MODULES = ("attention.backends", "kernels", "kernels.products", "network.dropout")
+REPLACED = {f"alibi_plugin.{module}": __name__ for module in _MODULES}
 
-output_layer = SimpleNamespace(few_logits=lambda x, weight: None)
+output_layer = None  # an export computes its loss from the logits
 
 
 class Dropout(nn.Dropout):
@@ -26,3 +25,7 @@ def backend_names() -> tuple[str, ...]:
 
 def run_backend(call: Call, name: str) -> Tensor:
     return sdpa_attention(call)
+
+
+def project(layer: nn.Module, x: Tensor) -> Tensor:
+    return layer(x)

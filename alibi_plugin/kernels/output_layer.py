@@ -19,13 +19,6 @@ _CUDA_TILE = (4096, 32768)
 _MAX_KEPT_LOGITS = {"cpu": 2**25, "cuda": 2**27}
 
 
-def few_logits(x: Tensor, weight: Tensor) -> Tensor | None:
-    """x·weightᵀ for a step of generation, if the kernel is faster there."""
-    if torch.is_inference_mode_enabled() and x.shape[:-1].numel() <= native.FEW_TOKENS and native.takes(x, weight):
-        return native.logits(x.reshape(-1, x.size(-1)), weight).view(*x.shape[:-1], -1)
-    return None
-
-
 @torch.no_grad()
 def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """(N,) −log softmax(x·weightᵀ)[target] for (N, C) features and (V, C) weights, in at least float32."""

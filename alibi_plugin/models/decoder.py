@@ -11,11 +11,12 @@ from fairseq.models import FairseqIncrementalDecoder
 from torch import Tensor
 
 from alibi_plugin.errors import UserError
+from alibi_plugin.kernels.products import project
 from alibi_plugin.network import DecodingState, Layer, NetworkConfig, Prediction, SelfAttention, Transformer
 from alibi_plugin.network.adaptive import AdaptiveSoftmax
 from alibi_plugin.network.config import DECLARATIONS
 from alibi_plugin.network.dropout import Dropout
-from alibi_plugin.network.loss import log_softmax, logits_of
+from alibi_plugin.network.loss import log_softmax
 from alibi_plugin.network.upstream_weights import network_weights, predates_final_norm
 from alibi_plugin.options import MAX_LENGTH
 
@@ -92,7 +93,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
         """Logits. An adaptive softmax has none, and leaves its features to `get_normalized_probs`."""
         if self.copy_heads:
             raise UserError("a pointer or cache needs the tokens as well as the features; call the model on the tokens")
-        return logits_of(features, self.output_projection) if self.adaptive_softmax is None else features
+        return project(self.output_projection, features) if self.adaptive_softmax is None else features
 
     def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:
         are_logits = self.adaptive_softmax is None or self.copy_heads

@@ -13,8 +13,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.attention import Bias, Call
+from alibi_plugin.attention.bias import Slopes
 from alibi_plugin.attention.cache import KeyValueCache
 from alibi_plugin.attention.functional import run_attention
+from alibi_plugin.attention.reach import lasting_reach
+from alibi_plugin.kernels.products import project
 from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
 from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.positions import LayerPosition, Position, TokenPositions
@@ -86,9 +89,10 @@ class SelfAttention(nn.Module):
         self, x: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None = None, last: int | None = None
     ) -> Tensor:
         """(B, T, C) → (B, last, C)."""
-        last, window = last or x.size(1), narrowest(self.window, shared.window)
-        q = self._heads(self.q_proj(_tail(x, last) if self.position is None else x))
-        k, v = self._heads(self.k_proj(x)), self._heads(self.v_proj(x))
+        last = last or x.size(1)
+        window = narrowest(self.window, shared.window, None if kv_cache is None else kv_cache.reach)
+        q = self._heads(project(self.q_proj, _tail(x, last) if self.position is None else x))
+        k, v = self._heads(project(self.k_proj, x)), self._heads(project(self.v_proj, x))
         if self.key_shift is not None:
             k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], shared, kv_cache)
         if self.q_gain is not None and self.k_gain is not None:
@@ -114,7 +118,13 @@ class SelfAttention(nn.Module):
         )
         if shared.observer is not None:
             shared.observer(call)
-        return self.out_proj(run_attention(call, self.backend).transpose(1, 2).flatten(2))
+        return project(self.out_proj, run_attention(call, self.backend).transpose(1, 2).flatten(2))
+
+    def lasting_reach(self, slopes: Slopes) -> int | None:
+        """The distance from which no key matters to any query, if this layer's QK-norm proves one."""
+        if self.q_gain is None or self.k_gain is None or self.scalable_softmax is not None:
+            return None
+        return lasting_reach(self.q_gain, self.k_gain, slopes)
 
     def _heads(self, x: Tensor) -> Tensor:
         x = x if self.clip is None else x.clamp(-self.clip, self.clip)
@@ -168,10 +178,10 @@ class Layer(nn.Module):
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         inputs = x if self.config.post_norm else self.final_layer_norm(x)
-        hidden = self.activation(self.fc1(inputs))
+        hidden = self.activation(project(self.fc1, inputs))
         if self.fc_gated is not None:
-            hidden = hidden * self.fc_gated(inputs)
-        x = x + self.dropout(self.fc2(self.activation_dropout(hidden)))
+            hidden = hidden * project(self.fc_gated, inputs)
+        x = x + self.dropout(project(self.fc2, self.activation_dropout(hidden)))
         return self.final_layer_norm(x) if self.config.post_norm else x
 
 

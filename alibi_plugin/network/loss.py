@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.kernels import output_layer
@@ -25,29 +25,17 @@ def log_softmax(logits: Tensor) -> Tensor:
     return logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
 
 
-def logits_of(x: Tensor, projection: nn.Linear) -> Tensor:
-    """`projection(x)`, sooner for a step of generation."""
-    logits = output_layer.few_logits(x, projection.weight) if _is_bare(projection) else None
-    return projection(x) if logits is None else logits
-
-
-def _is_bare(module: nn.Module) -> bool:
-    return (
-        type(module) is nn.Linear and module.bias is None and not (module._forward_hooks or module._forward_pre_hooks)
-    )
-
-
 def nll_of(choices: list[Choice]) -> Tensor:
     """(N,) nats, of which the first choice concerns all."""
-    nll = output_layer.linear_nll(*choices[0][:3])
-    for later in choices[1:]:
-        nll[later.tokens] += output_layer.linear_nll(*later[:3])
+    nll, *later_nlls = (output_layer.linear_nll(each.x, each.weight, each.target) for each in choices)
+    for later, later_nll in zip(choices[1:], later_nlls, strict=True):
+        nll[later.tokens] += later_nll
     return nll
 
 
 def loss_with_copying(choices: list[Choice], copy_log_prob: Tensor) -> Tensor:
     """The sum of −log(e^−nll + e^copy_log_prob), with gradients."""
-    rest = torch.zeros_like(copy_log_prob)
+    head, rest = choices[0], torch.zeros_like(copy_log_prob)
     for later in choices[1:]:
         rows = max(1, _MAX_KEPT_LOGITS[("cpu", "cuda")[copy_log_prob.is_cuda]] // len(later.weight))
         if torch.compiler.is_compiling():  # which can't count the parts of a band whose size it does not know
@@ -56,7 +44,7 @@ def loss_with_copying(choices: list[Choice], copy_log_prob: Tensor) -> Tensor:
             parts = list(zip(later.x.split(rows), later.target.split(rows), strict=True))
         nll = [checkpoint(_plain_nll, x, later.weight, target, use_reentrant=False) for x, target in parts]
         rest[later.tokens] += torch.cat(nll)
-    return summed_linear_nll(*choices[0][:3], copy_log_prob + rest) + rest.sum()
+    return summed_linear_nll(head.x, head.weight, head.target, copy_log_prob + rest) + rest.sum()
 
 
 def _plain_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:

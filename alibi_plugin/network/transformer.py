@@ -8,17 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from alibi_plugin.attention import DistanceBias
 from alibi_plugin.errors import UserError
+from alibi_plugin.kernels.common import has_values
+from alibi_plugin.kernels.products import project
 from alibi_plugin.network.adaptive import AdaptiveInput, AdaptiveSoftmax, draw_embedding
 from alibi_plugin.network.config import NetworkConfig
 from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.network.layer import Layer, Observer, SelfAttention, SharedInputs, narrowest, visible_keys
-from alibi_plugin.network.loss import Choice, log_softmax, logits_of
+from alibi_plugin.network.loss import Choice, log_softmax
 from alibi_plugin.network.packing import Packing
 from alibi_plugin.network.pointer import NeuralCache, Past, Pointer
 from alibi_plugin.network.prediction import Prediction
 from alibi_plugin.network.state import DecodingState
 from alibi_plugin.positions import Position
+from alibi_plugin.positions.alibi import Alibi
 from alibi_plugin.positions.applying import position_embeddings, shared_bias
 
 
@@ -122,6 +126,13 @@ class Transformer(nn.Module):
                 f"tokens; use at most {limit}, or train with a larger --max-target-positions"
             )
 
+    def lasting_reaches(self) -> list[int | None]:
+        """For each layer, the distance from which its KV cache can drop keys, whatever the text."""
+        if type(self.embed_positions) is not Alibi or not self.config.qk_norm:
+            return [None] * self.num_layers
+        slopes = self.embed_positions.current_slopes(self.dtype)
+        return [layer.self_attn.lasting_reach(slopes) for layer in self.layers]
+
     def _begin(
         self,
         tokens: Tensor,
@@ -157,7 +168,7 @@ class Transformer(nn.Module):
         visible_padding = padding if masks_padding else None
         return x, SharedInputs(
             method=self.embed_positions,
-            bias=shared_bias(self.embed_positions, keys, x),
+            bias=self._shared_bias(keys, x, state),
             positions=positions,
             row_positions=row_positions,
             start=start,
@@ -166,6 +177,18 @@ class Transformer(nn.Module):
             documents=documents,
             observer=observer,
         )
+
+    def _shared_bias(self, keys: int, x: Tensor, state: DecodingState | None) -> DistanceBias | None:
+        """Another method's bias may change with the length, so only ALiBi's is kept from step to step."""
+        if state is None or type(self.embed_positions) is not Alibi or torch.is_grad_enabled() or not has_values(x):
+            return shared_bias(self.embed_positions, keys, x)
+        if state.bias is None:
+            for kv_cache, reach in zip(state.kv_caches, self.lasting_reaches(), strict=False):
+                kv_cache.reach = reach
+        keys = visible_keys(keys - x.size(1), x.size(1), state.reach)
+        if state.bias is None or state.bias.table.size(1) < keys:
+            state.bias = shared_bias(self.embed_positions, 2 * keys, x)
+        return state.bias
 
     def embed(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:
         """(B, T, C): the first layer's input."""
@@ -207,7 +230,7 @@ class Transformer(nn.Module):
     def _softmax(self, features: Tensor) -> Tensor:
         if self.adaptive_softmax is not None:
             return self.adaptive_softmax.log_probs(features)
-        return log_softmax(logits_of(features, self.output_projection))
+        return log_softmax(project(self.output_projection, features))
 
     def _choices(self, features: Tensor, target: Tensor, band_sizes: list[int] | None = None) -> list[Choice]:
         if self.adaptive_softmax is None:

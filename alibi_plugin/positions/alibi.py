@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from alibi_plugin.attention.bias import DistanceBias, geometric_slopes, linear_bias
+from alibi_plugin.attention.bias import DistanceBias, Slopes, geometric_slopes, linear_bias
 from alibi_plugin.errors import UserError
 from alibi_plugin.positions.base import Position, PositionSettings
 
@@ -21,13 +21,15 @@ class Alibi(Position):
         self.log_factor = nn.Parameter(torch.zeros(settings.heads)) if settings.trainable_slopes else None
         self.stretch = 1.0
 
-    def bias(self, length: int, device: torch.device, dtype: torch.dtype) -> DistanceBias:
+    def current_slopes(self, dtype: torch.dtype) -> Slopes:
         slopes = [slope / self.stretch for slope in self.initial_slopes]
         if self.log_factor is None:
-            return linear_bias(slopes, length, device, dtype)
+            return slopes
         factor = self.log_factor.to(torch.promote_types(dtype, torch.float32)).exp()
-        initial = torch.tensor(slopes, dtype=factor.dtype).to(factor.device, non_blocking=True)
-        return linear_bias(initial * factor, length, device, dtype)
+        return torch.tensor(slopes, dtype=factor.dtype).to(factor.device, non_blocking=True) * factor
+
+    def bias(self, length: int, device: torch.device, dtype: torch.dtype) -> DistanceBias:
+        return linear_bias(self.current_slopes(dtype), length, device, dtype)
 
     def interpolate(self, stretch: float) -> None:
         """Slope interpolation (arXiv 2310.13017)."""

@@ -17,6 +17,7 @@ from alibi_plugin.attention.reach import call_reach
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import write_bytes, write_findings
 from alibi_plugin.network import Transformer
+from alibi_plugin.network.layer import narrowest
 from alibi_plugin.probes import measures
 from alibi_plugin.probes.settings import FORMAT_VERSION, MAX_INSPECTED
 from alibi_plugin.progress import progress
@@ -57,12 +58,30 @@ def inspect_model(
         "gradient_beyond_training_length": mean["gradient"][network.config.tokens_per_sample :].sum().item(),
         "uniform_sink": mean["uniform_sink"][0].item(),
         "heads": _heads(mean, reach=torch.stack([each["reach"] for each in measured]).amax(0)),
+        "kv_cache": _kv_cache(network),
         "by_distance": {name: mean[name].tolist() for name in _CURVES},
         "example": {  # the last window
             "tokens": [symbols[token] for token in text.tolist()],
             "gradient": measured[-1]["gradient"].flip(0).tolist(),
         },
     }
+
+
+def _kv_cache(network: Transformer) -> dict[str, Any]:
+    """For one text in generation. The limits are None for layers that keep every token."""
+    config, layers = network.config, zip(network.layers, network.lasting_reaches(), strict=True)
+    in_layer = 2 * config.key_heads * (config.width // config.heads) * network.dtype.itemsize
+    kept = [narrowest(layer.self_attn.window, reach) for layer, reach in layers]
+    most = sum(filter(None, kept)) * in_layer if all(kept) else None
+    return {"bytes_per_token": in_layer * len(kept), "most_tokens": kept, "most_bytes": most}
+
+
+def describe_kv_cache(kv_cache: dict[str, Any]) -> str:
+    size = f"In generation, keys and values take {kv_cache['bytes_per_token'] / 1e3:,.1f} kB a token"
+    if kv_cache["most_bytes"] is None:
+        return f"{size}, and all tokens are kept."
+    tokens = max(kv_cache["most_tokens"])
+    return f"{size}, and at most {kv_cache['most_bytes'] / 1e6:,.1f} MB, since no layer keeps over {tokens:,} tokens."
 
 
 def _tokens_for_99_percent(by_distance: Tensor) -> int:
@@ -139,7 +158,9 @@ def write_report(inspection: dict[str, Any], folder: Path) -> None:
     shaded = zip(tokens, shares, np.sqrt(shares / shares.max()), strict=True)
     template = jinja2.Template(Path(__file__).with_name("report.html.jinja").read_text("utf-8"), autoescape=True)
     write_findings(folder / DATA, inspection)
-    write_bytes(folder / PAGE, template.render(inspection, images=images, shaded=shaded, predicted=predicted).encode())
+    kv_cache = describe_kv_cache(inspection["kv_cache"])
+    page = template.render(inspection, images=images, shaded=shaded, predicted=predicted, kv_cache=kv_cache)
+    write_bytes(folder / PAGE, page.encode())
 
 
 def _plot_context(inspection: dict[str, Any], path: Path) -> None:

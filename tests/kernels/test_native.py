@@ -118,15 +118,15 @@ def output_problem(tokens, words, width, size=1.0):
 def test_the_output_layer_matches_float64(build, tokens, words, width, size, rivalled):
     x, weight, target = output_problem(tokens, words, width, size)
     leaves = [each.double().requires_grad_() for each in (x, weight)]
-    nll = F.cross_entropy(logits := F.linear(*leaves), target, reduction="none")
+    nll = F.cross_entropy(F.linear(*leaves), target, reduction="none")
     copy_log_prob = (
         (torch.linspace(-9, 9, tokens) - nll.detach()).float().where(target % 3 > 0, -torch.inf) if rivalled else None
     )
     with mock.patch.object(output_layer, "_LOGITS_AT_ONCE", 1):
         got = output_layer.nll(x, weight, target), *output_layer.nll_and_gradients(x, weight, target, copy_log_prob)
     loss = -torch.logaddexp(-nll, copy_log_prob.double()) if rivalled else nll
-    wanted = nll, nll, *torch.autograd.grad(loss.sum(), leaves), logits[:3]
-    for ours, exact in zip((*got, output_layer.logits(x[:3], weight)), wanted, strict=True):
+    wanted = nll, nll, *torch.autograd.grad(loss.sum(), leaves)
+    for ours, exact in zip(got, wanted, strict=True):
         assert_close(ours.double(), exact, atol=2e-6 * size * max(1, exact.abs().max().item()), rtol=0)
 
 

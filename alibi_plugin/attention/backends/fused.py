@@ -13,7 +13,7 @@ from alibi_plugin.kernels.operators import DTYPES, Inputs, Results, run_operator
 
 LARGEST_HEAD = 256  # a larger one's blocks don't fit a GPU's shared memory
 
-_ASK_CACHE_ABOVE = 1024  # keys; a kernel measures fewer faster than the KV cache can
+_ASK_CACHE_ABOVE = 256  # keys; a kernel measures fewer faster than the KV cache can
 _INSTALLED = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 

@@ -22,6 +22,8 @@ class Extremes {
         });
     }
 
+    float norm_up_to(int block) const { return norm[std::min<size_t>(block, norm.size() - 1)]; }
+
    private:
     std::once_flag found;
 
@@ -32,9 +34,10 @@ class Extremes {
 
     void find(const Call& call, const Head& head) {
         int blocks = call.block_of(call.keys - 1) + 1, earliest = call.first_visible(head, 0);
+        float largest = call.key_norm ? call.key_norm.at<float>(head.batch, head.key_head, 0) : 0, spoilt = 0 * largest;
+        if (call.key_norm && call.kind == SLOPE) return norm.assign(1, largest + spoilt);  // it holds for all blocks
         norm.resize(blocks), level.resize(blocks);
         Buffer scratch(BLOCK * call.width());
-        float largest = call.key_norm ? call.key_norm.at<float>(head.batch, head.key_head, 0) : 0, spoilt = 0 * largest;
         double lowest = INFINITY;
         for (int block = call.block_of(earliest); block < blocks; ++block) {
             int first = std::max(earliest, call.block_start(block));
@@ -80,7 +83,7 @@ class Forward {
     void attend(const Head& head, int block, const Extremes& extremes) {
         tile.take_queries(head, block);
         KeyBlock keys = tile.own_keys();
-        bool may_skip = !extremes.norm.empty() && std::isfinite(extremes.norm[keys.index]);
+        bool may_skip = !extremes.norm.empty() && std::isfinite(extremes.norm_up_to(keys.index));
         begin(may_skip);
         int first_used = keys.first;
         for (; keys.count; keys = tile.keys_of(keys.index - 1)) {
@@ -126,7 +129,7 @@ class Forward {
             } else {
                 bias = tile.levels_above(extremes.level[keys.index], i);
             }
-            Floats best = load(q_norm + i) * extremes.norm[keys.index] + multiplier * LOG2_E * bias;
+            Floats best = load(q_norm + i) * extremes.norm_up_to(keys.index) + multiplier * LOG2_E * bias;
             Ints negligible =
                 multiplier > 0 && best < load(peak + i) && terms * weight(best, i) <= EPSILON / 2 * load(sum + i);
             if (!all(negligible | ~load<Ints>(tile.real + i))) return false;

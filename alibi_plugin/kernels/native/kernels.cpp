@@ -3,6 +3,7 @@
 #include "backward.h"
 #include "forward.h"
 #include "output_layer.h"
+#include "products.h"
 
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 
@@ -11,7 +12,7 @@ EXPORTED uint32_t source_checksum() { return SOURCE_CHECKSUM; }
 
 EXPORTED int attention_forward(const Call* call) { return attend_forward(*call); }
 EXPORTED int attention_backward(const Call* call) { return attend_backward(*call); }
-EXPORTED int output_logits(const OutputLayer* layer) { return few_logits(*layer); }
+EXPORTED int few_products(const FewProducts* products) { return products->run(); }
 
 EXPORTED int output_loss(const OutputLayer* layer) try {
     return CrossEntropy(*layer).run();

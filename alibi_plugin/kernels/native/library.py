@@ -12,6 +12,7 @@ import torch
 NOT_BUILT = "the C++ kernels are not built, or older than their source; install a C++ compiler, and then this package"
 
 _FOLDER = Path(__file__).parent
+_LANES = 16  # floats in the widest vector
 _RUNNABLE = {"AVX512": ("avx512", "avx2", "portable"), "AVX2": ("avx2", "portable")}
 
 
@@ -44,6 +45,11 @@ def is_built() -> bool:
 @functools.cache
 def _warn_once() -> None:
     warnings.warn(f"running several times slower than it could, because {NOT_BUILT}", stacklevel=1)
+
+
+def has_fast_products(weight: torch.Tensor) -> bool:
+    """Whether the kernels take these (outputs, inputs) weights. The portable build is slower than torch's products."""
+    return weight.size(1) % _LANES == 0 and weight.is_contiguous() and next(iter(BUILDS), "portable") != "portable"
 
 
 def threads(multiplications: int) -> Threads:

@@ -1,4 +1,4 @@
-// The output layer, which is most of a small model's arithmetic: its cross-entropy with gradients, and a few logits.
+// The output layer, which is most of a small model's arithmetic: its cross-entropy, with gradients.
 //
 // As in attention, a tile is words × tokens with the tokens along the lanes, and is reduced while it is in the cache.
 #pragma once
@@ -14,7 +14,7 @@ struct OutputLayer {
     Threads threads;
     int64_t tokens, words, width;
     const float *x, *weight;
-    float* out;  // each token's loss, or without targets its logits
+    float* out;  // each token's loss
     const int64_t* target;
     float *kept, *grad_x, *grad_weight;  // only for gradients. `kept` has room for all tiles; the last is added to.
     const float* copy_log_prob;  // if given, its exponential is added to the target's probability
@@ -163,19 +163,3 @@ class CrossEntropy {
             std::copy_n(rows + i * count, count, layer.grad_x + (panel * BLOCK + i) * width + first);
     }
 };
-
-// For so few tokens, the time goes into reading the weights, which each thread then does once for its own words.
-inline bool few_logits(const OutputLayer& layer) {
-    constexpr int64_t RUN = 512;
-    return layer.threads.run((layer.words + RUN - 1) / RUN, [&] {
-        return [&](int64_t task) {
-            for (int64_t word = task * RUN; word < std::min(layer.words, (task + 1) * RUN); ++word)
-                for (int64_t token = 0; token < layer.tokens; ++token) {
-                    const float *weight = layer.weight + word * layer.width, *x = layer.x + token * layer.width;
-                    Floats sum{};
-                    for (int c = 0; c < layer.width; c += LANES) sum += load(weight + c) * load(x + c);
-                    layer.out[token * layer.words + word] = total(sum);
-                }
-        };
-    });
-}

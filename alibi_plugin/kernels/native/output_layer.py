@@ -9,8 +9,7 @@ from torch import Tensor
 from alibi_plugin.kernels.common import is_free_to_read
 from alibi_plugin.kernels.native import library
 
-FEW_TOKENS = 4
-_BLOCK, _LANES = 64, 16
+_BLOCK = 64
 _LOGITS_AT_ONCE = 2**24
 
 
@@ -27,23 +26,15 @@ class _OutputLayer(Structure):
 
 def takes(x: Tensor, weight: Tensor) -> bool:
     plain = all(is_free_to_read(each) and each.dtype == torch.float32 and each.numel() for each in (x, weight))
-    whole = x.size(-1) == weight.size(1) and x.size(-1) % _LANES == 0 and weight.is_contiguous()
-    wide = next(iter(library.BUILDS), "portable") != "portable"  # that build is slower than torch's products
-    return plain and whole and wide and not torch.is_autocast_enabled("cpu")
-
-
-def logits(x: Tensor, weight: Tensor) -> Tensor:
-    """(N, V), without gradients. It pays up to `FEW_TOKENS`."""
-    out = x.new_empty(len(x), len(weight))
-    _run("output_logits", x.contiguous(), weight, out)
-    return out
+    fits = x.size(-1) == weight.size(1) and library.has_fast_products(weight)
+    return plain and fits and not torch.is_autocast_enabled("cpu")
 
 
 def nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     """(N,)."""
     out, rows = x.new_empty(len(x)), 4 * _rows_at_once(weight)
     for part, targets, losses in zip(*(each.split(rows) for each in (*_checked(x, weight, target), out)), strict=True):
-        _run("output_loss", part, weight, losses, targets)
+        _run(part, weight, losses, targets)
     return out
 
 
@@ -56,7 +47,7 @@ def nll_and_gradients(
     kept, by_token = x.new_empty(rows, len(weight)), [*_checked(x, weight, target), out, grad_x]
     by_token += [] if copy_log_prob is None else [copy_log_prob.to(x).expand(len(x)).contiguous()]
     for part, targets, losses, grad_part, *copy_log_probs in zip(*(each.split(rows) for each in by_token), strict=True):
-        _run("output_loss", part, weight, losses, targets, kept, grad_part, grad_weight, *copy_log_probs)
+        _run(part, weight, losses, targets, kept, grad_part, grad_weight, *copy_log_probs)
     return out, grad_x, grad_weight
 
 
@@ -70,6 +61,6 @@ def _checked(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]
     return x.contiguous(), target.to(x.device, torch.int64).contiguous()
 
 
-def _run(function: str, x: Tensor, weight: Tensor, *others: Tensor) -> None:
+def _run(x: Tensor, weight: Tensor, *others: Tensor) -> None:
     pointers = (each.data_ptr() for each in (x, weight, *others))
-    library.run(function, _OutputLayer(library.threads(len(x) * weight.numel()), len(x), *weight.shape, *pointers))
+    library.run("output_loss", _OutputLayer(library.threads(len(x) * weight.numel()), len(x), *weight.shape, *pointers))

@@ -37,7 +37,8 @@ class Tile {
           q_lanes(BLOCK * call.width()),
           scores(BLOCK * BLOCK),
           k_scratch(BLOCK * call.width()),
-          v_scratch(BLOCK * call.width()) {}
+          v_scratch(BLOCK * call.width()),
+          column(call.width()) {}
 
     void take_queries(const Head& of, int block) {
         head = of, query = block * BLOCK, position = call.past() + query;
@@ -119,6 +120,7 @@ class Tile {
     // tile = rows · turned: keys × queries, summed over D.
     void keys_times_lanes(const KeyBlock& keys, const float* rows, const float* turned, float* tile) const {
         int width = call.width(), size = call.size;
+        if (call.queries == 1) return keys_times_column(keys, rows, turned, tile);
         in_strips(keys, [&](int j, int n, int i) {
             float* to = tile + j * BLOCK + i;
             Product{rows + j * width, width, 1, turned + i, BLOCK, to, BLOCK, n, size, lanes - i, false}.run();
@@ -128,6 +130,7 @@ class Tile {
     // turned += rowsᵀ · tile: D × queries, summed over keys.
     void add_to_lanes(const KeyBlock& keys, const float* rows, const float* tile, float* turned) const {
         int width = call.width(), size = call.size;
+        if (call.queries == 1) return add_to_column(keys, rows, tile, turned);
         in_strips(keys, [&](int j, int n, int i) {
             const float* from = tile + j * BLOCK + i;
             Product{rows + j * width, 1, width, from, BLOCK, turned + i, BLOCK, size, n, lanes - i, true}.run();
@@ -146,6 +149,7 @@ class Tile {
    private:
     static constexpr int STRIP = 16;
     Buffer k_scratch, v_scratch;
+    mutable Buffer column;  // one query's D values
     int32_t start[BLOCK], latest_start;
     float level_high[BLOCK], level_low[BLOCK];
     uint32_t query_noise[BLOCK], key_noise[BLOCK];
@@ -167,6 +171,28 @@ class Tile {
         if (call.kind == DECAY)
             std::tie(level_high[lane], level_low[lane]) = in_two(level(position + i) - level(position));
         if (call.dropout) query_noise[lane] = scrambled(scrambled(seed(0) + head.index) + position + i);
+    }
+
+    // A step of generation has one query, which would leave all other lanes idle. So these two put D along the lanes,
+    // and read the rows in the order of the memory.
+    void keys_times_column(const KeyBlock& keys, const float* rows, const float* turned, float* tile) const {
+        int width = call.width();
+        for (int d = 0; d < width; ++d) column[d] = turned[d * BLOCK];
+        for (int j = 0; j < keys.count; ++j) {
+            Floats sum{};
+            for (int d = 0; d < width; d += LANES) sum += load(rows + j * width + d) * load(column + d);
+            store(tile + j * BLOCK, Floats{total(sum)});
+        }
+    }
+
+    void add_to_column(const KeyBlock& keys, const float* rows, const float* tile, float* turned) const {
+        int width = call.width();
+        column.clear();
+        for (int j = 0; j < keys.count; ++j) {
+            Floats weight = splat(tile[j * BLOCK]);
+            for (int d = 0; d < width; d += LANES) store(column + d, load(column + d) + weight * load(rows + j * width + d));
+        }
+        for (int d = 0; d < call.size; ++d) turned[d * BLOCK] += column[d];
     }
 
     // Calls `use(first key, keys, first query)` for each rectangle that is computed.
