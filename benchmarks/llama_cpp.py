@@ -18,7 +18,8 @@ import alibi_plugin
 from alibi_plugin.network import DecodingState, Transformer
 from alibi_plugin.reporting.tables import print_table
 
-CONTEXTS, STEPS, ROUNDS = (512, 8192), 32, 3
+ROUNDS = {512: 5, 8192: 1}  # by context; llama.cpp takes minutes to read the longer
+STEPS = 64
 MODEL = (
     "--arch transformer_lm_alibi --decoder-layers 12 --decoder-embed-dim 768 --decoder-ffn-embed-dim 3072 "
     "--decoder-attention-heads 12 --activation-fn gelu_fast --tokens-per-sample 64"
@@ -39,7 +40,7 @@ def write_model(folder: Path) -> tuple[Path, Path]:
 
 def their_speed(export: Path, context: int) -> float:
     """Tokens a second in the best round, under llama.cpp's default settings."""
-    flags = f"-p 0 -n {STEPS} -d {context} -r {ROUNDS} -t {torch.get_num_threads()} -ngl 0 -o json"
+    flags = f"-p 0 -n {STEPS} -d {context} -r {ROUNDS[context]} -t {torch.get_num_threads()} -ngl 0 -o json"
     done = subprocess.run(["llama-bench", "-m", export, *flags.split()], capture_output=True, text=True, check=True)
     return max(json.loads(done.stdout)[0]["samples_ts"])
 
@@ -57,7 +58,7 @@ def our_speed(network: Transformer, context: int) -> float:
             raise SystemExit("wrong result: a cached step differs from a full pass")
         return STEPS / time
 
-    return max(one_round() for _ in range(ROUNDS))
+    return max(one_round() for _ in range(ROUNDS[context]))
 
 
 def main() -> None:
@@ -68,7 +69,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         checkpoint, export = write_model(Path(folder))
         network = alibi_plugin.load(checkpoint, device="cpu").network
-        for context in CONTEXTS:
+        for context in ROUNDS:
             theirs, ours = their_speed(export, context), our_speed(network, context)
             speeds = {"llama.cpp, tokens/s": f"{theirs:.1f}", "ours, tokens/s": f"{ours:.1f}"}
             table.append({"tokens so far": f"{context:,}", **speeds, "speed-up": f"{ours / theirs:.2f}×"})

@@ -50,10 +50,9 @@ def train(network: Transformer, tokens: torch.Tensor) -> float:
 
 @torch.inference_mode()
 def forward_flops(network: Transformer, tokens: torch.Tensor) -> int:
-    places, scores = torch.arange(1, tokens.size(1)), []
-    network.predict(
-        tokens[:, :-1], observer=lambda call: scores.append(places - fused_attention(call, "native").firsts)
-    )
+    places, calls = torch.arange(1, tokens.size(1)), []
+    network.predict(tokens[:, :-1], observer=calls.append)
+    scores = [places - fused_attention(call, "native").firsts for call in calls]
     weights = sum(each.weight.numel() for each in network.modules() if isinstance(each, torch.nn.Linear))
     return 2 * weights * len(places) + 4 * CONFIG.width // CONFIG.heads * int(torch.stack(scores).sum())
 
@@ -81,14 +80,16 @@ def measure(contenders: dict[str, Work]) -> dict[str, float]:
 
 def main() -> None:
     torch.manual_seed(0)
-    network, peak, table = Transformer(CONFIG), peak_flops(), []
+    network, peaks, rows = Transformer(CONFIG), [peak_flops()], []
     for name, work, length, passes in (("scoring", score, 2048, 1), ("training", train, 512, 3)):
         tokens = torch.randint(4, CONFIG.vocabulary, (1, length + 1))
         flops = passes * forward_flops(network, tokens)
         for route, time in measure(routes(partial(work, network, tokens))).items():
-            share = f"{flops / time / peak:.0%}"
-            row = {"work": f"{name} at {length:,}", "route": route}
-            table.append(row | {"tokens/s": f"{length / time:,.0f}", "of the float32 peak": share})
+            row = {"work": f"{name} at {length:,}", "route": route, "tokens/s": f"{length / time:,.0f}"}
+            rows.append((row, flops / time))
+        peaks.append(peak_flops())  # several times, since a shared machine has slow spells
+    peak = max(peaks)
+    table = [row | {"of the float32 peak": f"{rate / peak:.0%}"} for row, rate in rows]
     print(f"{machine()}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s\n")
     print_table(table, text_columns=2)
 
