@@ -5,7 +5,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from alibi_plugin.kernels.common import largest_key_norm
+from alibi_plugin.kernels.common import has_values, largest_key_norm
 
 _LEAST_ROOM = 64  # tokens
 
@@ -29,8 +29,8 @@ class History:
         time = new.size(2)
         if window is not None:
             self._start = max(self._start, self._stop - (window - 1))
-        if not self._buffer.numel() or self._stop + time > self._buffer.size(2):
-            self._move_to_larger_buffer(new)
+        if not self._suits(time):
+            self._move_to_new_buffer(new)
         self._buffer.narrow(2, self._stop, time).copy_(new)
         self._stop += time
         return self._buffer.narrow(2, self._start, len(self))
@@ -38,16 +38,27 @@ class History:
     def reorder(self, order: Tensor, differing: int) -> None:
         if not self._buffer.numel():
             return
-        if len(order) != len(self._buffer):
+        if len(order) != len(self._buffer) or self._is_frozen():
             self._buffer = self._buffer[order]
         elif differing > 0:
             tail = self.latest(differing)
             tail.copy_(tail[order])
 
-    def _move_to_larger_buffer(self, new: Tensor) -> None:
+    def _suits(self, time: int) -> bool:
+        """Whether the buffer has room for that many more tokens, and is not left over from a far longer prompt."""
+        if not self._buffer.numel() or self._is_frozen():
+            return False
+        return self._stop + time <= self._buffer.size(2) <= 2 * (len(self) + time + _LEAST_ROOM)
+
+    def _is_frozen(self) -> bool:
+        """A tensor from inference mode can't be written outside it."""
+        return has_values(self._buffer) and self._buffer.is_inference() and not torch.is_inference_mode_enabled()
+
+    def _move_to_new_buffer(self, new: Tensor) -> None:
         batch, heads, time, *rest = new.shape
         held = len(self)
-        room = max(_LEAST_ROOM, (held + time) // 4)
+        # A backward pass through the prompt needs its buffer unchanged, so the next tokens must go to another.
+        room = 0 if torch.is_grad_enabled() and not held else max(_LEAST_ROOM, (held + time) // 4)
         buffer = new.new_empty(batch, heads, held + time + room, *rest)
         if held:
             buffer[:, :, :held] = self.latest(held)

@@ -188,6 +188,8 @@ class AlibiModel(AlibiPreTrainedModel):
             embeddings=inputs_embeds,
             packed=layout.positions if layout.is_packed else None,
         )
+        if weights and state:  # keys that the cache has dropped have no weight
+            weights = [F.pad(each, (state.length - each.size(-1), 0)) for each in weights]
         outputs = {
             "last_hidden_state": prediction.features,
             _CACHE: state,

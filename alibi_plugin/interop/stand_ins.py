@@ -8,6 +8,7 @@ from alibi_plugin.attention.call import Call
 _MODULES = ("attention.backends", "kernels", "kernels.products", "network.dropout")
 REPLACED = {f"alibi_plugin.{module}": __name__ for module in _MODULES}
 
+ROUND_TOKENS = 1
 output_layer = None  # an export computes its loss from the logits
 
 

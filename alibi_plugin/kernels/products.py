@@ -1,7 +1,7 @@
 """Linear layers in float32 on a CPU, each by its fastest route. No route is chosen by timing, so runs repeat exactly.
 
 - A few tokens, as in generation, take our C++ kernel, which is bound by the memory's speed.
-- On an AMD processor with AVX-512, larger products take oneDNN. torch's default, MKL, runs at half its speed there.
+- On an AMD processor with AVX-512, large products take oneDNN. torch's default, MKL, runs at half its speed there.
 - All else is left to torch.
 """
 
@@ -17,7 +17,8 @@ from alibi_plugin.kernels.native import library
 
 _FEW_TOKENS = 8
 _LEAST_WEIGHTS = 2**16  # for our kernel. Fewer stay in the cache, where torch's call is the cheaper.
-_LEAST_MULTIPLICATIONS = 2**24  # for oneDNN, which generates code for each new shape
+_LEAST_MULTIPLICATIONS = 2**24  # for oneDNN
+ROUND_TOKENS = 128  # it takes only multiples, since it generates code for each new shape and keeps a megabyte of that
 
 
 def _onednn_is_faster() -> bool:
@@ -39,13 +40,24 @@ def project(layer: Any, x: Tensor) -> Tensor:
     if tokens <= _FEW_TOKENS and weight.numel() >= _LEAST_WEIGHTS:
         if torch.is_inference_mode_enabled() and library.has_fast_products(weight):
             return few_products(x, weight, bias)
-    elif PREFERS_ONEDNN and torch.backends.mkldnn.enabled and tokens * weight.numel() >= _LEAST_MULTIPLICATIONS:
-        return _OneDnn.apply(x, weight, bias)
+    elif _suits_onednn(tokens, weight):
+        out = _OneDnn.apply(x.reshape(tokens, -1), weight, bias)
+        return out if x.dim() == 2 else out.view(*x.shape[:-1], -1)
     return layer(x)
 
 
+def _suits_onednn(tokens: int, weight: Tensor) -> bool:
+    is_large = tokens * weight.numel() >= _LEAST_MULTIPLICATIONS
+    return PREFERS_ONEDNN and is_large and tokens % ROUND_TOKENS == 0 and torch.backends.mkldnn.enabled
+
+
 def _is_bare(layer: nn.Module) -> bool:
-    """Adapters, quantisers and offloading replace a layer or its `forward`, or add hooks. Those must run."""
+    """Adapters, quantisers and offloading replace a layer or its `forward`, or add hooks. Those must run.
+
+    So must whatever watches all modules or all operators, as a counter of FLOPs does.
+    """
+    if nn.modules.module._global_forward_hooks or torch._C._len_torch_dispatch_stack():
+        return False
     hooks = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks
     return type(layer) is nn.Linear and not hooks and "forward" not in vars(layer)
 
@@ -85,9 +97,9 @@ class _OneDnn(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (for_x, for_weight, for_bias) = ctx.saved_tensors, ctx.needs_input_grad
-        rows, grad_rows = x.reshape(-1, x.size(-1)), grad.reshape(-1, grad.size(-1)).contiguous()
+        grad = grad.contiguous()
         return (
-            _OneDnn.apply(grad_rows, weight.T, None).view(x.shape) if for_x else None,
-            _OneDnn.apply(grad_rows.T, rows.contiguous().T, None) if for_weight else None,
-            grad_rows.sum(0) if for_bias else None,
+            _OneDnn.apply(grad, weight.T, None) if for_x else None,
+            _OneDnn.apply(grad.T, x.contiguous().T, None) if for_weight else None,
+            grad.sum(0) if for_bias else None,
         )

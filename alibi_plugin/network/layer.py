@@ -3,6 +3,7 @@
 Weights are registered and drawn in fairseq's order. Optimizer states go by that order, and seeds by the draws.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
@@ -13,14 +14,15 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.attention import Bias, Call
-from alibi_plugin.attention.bias import Slopes
 from alibi_plugin.attention.cache import KeyValueCache
 from alibi_plugin.attention.functional import run_attention
 from alibi_plugin.attention.reach import lasting_reach
-from alibi_plugin.kernels.products import project
+from alibi_plugin.kernels.common import has_values
+from alibi_plugin.kernels.products import ROUND_TOKENS, project
 from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
 from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.positions import LayerPosition, Position, TokenPositions
+from alibi_plugin.positions.alibi import Alibi
 from alibi_plugin.positions.applying import apply_layer_position, apply_rotation, shared_bias
 from alibi_plugin.positions.scalable import ScalableSoftmax
 
@@ -90,6 +92,8 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """(B, T, C) → (B, last, C)."""
         last = last or x.size(1)
+        if kv_cache is not None and shared.start == 0:  # and no sooner, since offloaded weights arrive only now
+            kv_cache.reach = self.lasting_reach(shared.method)
         window = narrowest(self.window, shared.window, None if kv_cache is None else kv_cache.reach)
         q = self._heads(project(self.q_proj, _tail(x, last) if self.position is None else x))
         k, v = self._heads(project(self.k_proj, x)), self._heads(project(self.v_proj, x))
@@ -120,11 +124,12 @@ class SelfAttention(nn.Module):
             shared.observer(call)
         return project(self.out_proj, run_attention(call, self.backend).transpose(1, 2).flatten(2))
 
-    def lasting_reach(self, slopes: Slopes) -> int | None:
-        """The distance from which no key matters to any query, if this layer's QK-norm proves one."""
-        if self.q_gain is None or self.k_gain is None or self.scalable_softmax is not None:
+    def lasting_reach(self, method: Position) -> int | None:
+        """The distance from which no key matters to any query, if ALiBi and this layer's QK-norm prove one."""
+        if self.q_gain is None or self.k_gain is None or self.scalable_softmax is not None or type(method) is not Alibi:
             return None
-        return lasting_reach(self.q_gain, self.k_gain, slopes)
+        slopes = method.current_slopes(self.q_gain.dtype)
+        return lasting_reach(self.q_gain, self.k_gain, slopes) if has_values(self.q_gain) else None
 
     def _heads(self, x: Tensor) -> Tensor:
         x = x if self.clip is None else x.clamp(-self.clip, self.clip)
@@ -171,6 +176,7 @@ class Layer(nn.Module):
         x = _tail(x, attended.size(1)) + self.dropout(attended)
         x = self.self_attn_layer_norm(x) if post_norm else x
         rows = max(1, _FEED_FORWARD_ELEMENTS.get(x.device.type, 2**21) // self.config.decoder_ffn_embed_dim)
+        rows = math.ceil(rows / ROUND_TOKENS) * ROUND_TOKENS
         flat = x.flatten(0, 1)  # a 3-D product is a view, and changing that in place costs a copy in training
         if self.training or len(flat) <= rows:
             return self._feed_forward(flat).view_as(x)

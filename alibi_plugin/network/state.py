@@ -17,6 +17,7 @@ class DecodingState:
         self.window = window  # narrows the model's own attention window
         self.length = 0  # tokens so far, padding included
         self.bias: DistanceBias | None = None  # ALiBi's, with room for more keys
+        self.stretch = 1.0  # by which its slopes were interpolated
         self.packing: Packing | None = None  # of the latest tokens, if documents are masked
         self._skipped = 0
         self._padding = History()  # empty until there is any

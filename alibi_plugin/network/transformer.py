@@ -127,11 +127,8 @@ class Transformer(nn.Module):
             )
 
     def lasting_reaches(self) -> list[int | None]:
-        """For each layer, the distance from which its KV cache can drop keys, whatever the text."""
-        if type(self.embed_positions) is not Alibi or not self.config.qk_norm:
-            return [None] * self.num_layers
-        slopes = self.embed_positions.current_slopes(self.dtype)
-        return [layer.self_attn.lasting_reach(slopes) for layer in self.layers]
+        """For each layer, the distance from which its KV cache drops keys, whatever the text."""
+        return [layer.self_attn.lasting_reach(self.embed_positions) for layer in self.layers]
 
     def _begin(
         self,
@@ -180,14 +177,17 @@ class Transformer(nn.Module):
 
     def _shared_bias(self, keys: int, x: Tensor, state: DecodingState | None) -> DistanceBias | None:
         """Another method's bias may change with the length, so only ALiBi's is kept from step to step."""
-        if state is None or type(self.embed_positions) is not Alibi or torch.is_grad_enabled() or not has_values(x):
-            return shared_bias(self.embed_positions, keys, x)
-        if state.bias is None:
-            for kv_cache, reach in zip(state.kv_caches, self.lasting_reaches(), strict=False):
-                kv_cache.reach = reach
+        method = self.embed_positions
+        if state is None or type(method) is not Alibi or not has_values(x):
+            return shared_bias(method, keys, x)
+        if state.stretch != method.stretch and any(kv_cache.reach for kv_cache in state.kv_caches):
+            raise UserError("this KV cache drops keys by the slopes that it began with; interpolate before it begins")
         keys = visible_keys(keys - x.size(1), x.size(1), state.reach)
-        if state.bias is None or state.bias.table.size(1) < keys:
-            state.bias = shared_bias(self.embed_positions, 2 * keys, x)
+        if torch.is_grad_enabled():
+            state.bias, state.stretch = None, method.stretch
+            return shared_bias(method, keys, x)
+        if state.bias is None or state.bias.table.size(1) < keys or state.stretch != method.stretch:
+            state.bias, state.stretch = shared_bias(method, 2 * keys, x), method.stretch
         return state.bias
 
     def embed(self, tokens: Tensor, positions: Tensor, embeddings: Tensor | None = None) -> Tensor:

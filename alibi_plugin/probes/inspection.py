@@ -81,7 +81,7 @@ def describe_kv_cache(kv_cache: dict[str, Any]) -> str:
     if kv_cache["most_bytes"] is None:
         return f"{size}, and all tokens are kept."
     tokens = max(kv_cache["most_tokens"])
-    return f"{size}, and at most {kv_cache['most_bytes'] / 1e6:,.1f} MB, since no layer keeps over {tokens:,} tokens."
+    return f"{size}, and level off at {kv_cache['most_bytes'] / 1e6:,.1f} MB: no layer keeps over {tokens:,} tokens."
 
 
 def _tokens_for_99_percent(by_distance: Tensor) -> int:

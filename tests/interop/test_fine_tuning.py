@@ -25,6 +25,7 @@ MODELS = {
     "tied": {"share_decoder_input_output_embed": True},
     "learned": {"position": "learned", "max_target_positions": 64, "decoder_output_dim": 32},
     "rotary": {"position": "rotary", "kv_heads": 2, "key_shift": True, "scalable_softmax": True},
+    "normed": {"qk_norm": True, "alibi_slopes": "64,48,32,16"},
     "t5": {"position": "t5", "dropout": 0.2},
     "pointer": {"position": "fox", "pointer": True, "document_mask": True},
     "adaptive": BANDS | {"tie_adaptive_weights": True, "tie_adaptive_proj": True},
@@ -220,15 +221,27 @@ def test_resized_embeddings_keep_the_old_tokens_and_are_saved(name, exports, tmp
         exports.model("adaptive").resize_token_embeddings(size + 8)
 
 
-@pytest.mark.parametrize("name", ["t5", "learned", "pointer", "adaptive"])
+@pytest.mark.parametrize("name", ["t5", "learned", "pointer", "adaptive", "normed"])
 def test_a_device_map_may_offload_any_part(name, exports, tmp_path):
     model, wanted = exports.model(name), exports.log_probs(name)[0]
     room = {"cpu": int(0.8 * model.get_memory_footprint())}
     split = exports.model(name, device_map="auto", max_memory=room, offload_folder=tmp_path)
     assert {*split.hf_device_map.values()} == {"cpu", "disk"}
     close(split(IDS).logits[0], wanted)
+    with torch.no_grad():
+        close(split(IDS, use_cache=True).logits[0], wanted)
     if name != "adaptive":
         close(accelerate.cpu_offload(model, "cpu")(IDS).logits[0], wanted)
+
+
+@torch.no_grad()
+def test_a_steps_attention_has_a_weight_for_each_key_that_the_cache_has_dropped(exports):
+    model = exports.model("normed")
+    cache = model(IDS[:, :-1], use_cache=True).past_key_values
+    step = model(IDS[:, -1:], past_key_values=cache, output_attentions=True).attentions
+    assert len(cache.kv_caches[0]) < IDS.size(1)
+    for ours, whole in zip(step, model(IDS, use_cache=False, output_attentions=True).attentions, strict=True):
+        close(ours, whole[:, :, -1:])
 
 
 def test_a_layer_on_another_device_gets_all_its_inputs_there(exports):

@@ -7,6 +7,7 @@ import torch
 from helpers import random_tokens, small_model
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from alibi_plugin.kernels import products
 from alibi_plugin.kernels.native import library
@@ -18,6 +19,7 @@ def onednn(monkeypatch):
         pytest.skip("this torch has no oneDNN")
     monkeypatch.setattr(products, "PREFERS_ONEDNN", True)
     monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 1)
+    monkeypatch.setattr(products, "ROUND_TOKENS", 3)
 
 
 @pytest.mark.parametrize("build", library.BUILDS)
@@ -60,9 +62,21 @@ def test_onednn_matches_float64_to_the_second_derivative(onednn, bias, shape):
 
     layer, x = nn.Linear(24, 50, bias), torch.randn(shape)
     got = results(layer, x.clone())
-    assert "OneDnn" in got[0].grad_fn.name()
+    assert "OneDnn" in str((got[0].grad_fn, got[0].grad_fn.next_functions))
     for ours, exact in zip(got, results(layer.double(), x.double()), strict=True):
         assert_close(ours.double(), exact, atol=1e-5 * exact.abs().max().item(), rtol=0)
+
+
+def test_onednn_takes_few_shapes_and_leaves_the_output_editable_and_counted(onednn):
+    layer = nn.Linear(24, 50)
+    assert [
+        rows for rows in range(9, 16) if "OneDnn" in products.project(layer, torch.ones(rows, 24)).grad_fn.name()
+    ] == [9, 12, 15]
+    products.project(layer, torch.ones(3, 4, 24)).div_(2).sum().backward()
+    assert_close(layer.bias.grad, torch.full((50,), 6.0))
+    with FlopCounterMode(display=False) as counter:
+        products.project(layer, torch.ones(12, 24))
+    assert counter.get_total_flops() == 2 * 12 * 24 * 50
 
 
 @pytest.mark.parametrize("flags", [{}, {"gated_ffn": True, "kv_heads": 2, "checkpoint_activations": True}])

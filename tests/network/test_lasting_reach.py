@@ -7,8 +7,9 @@ import torch
 from helpers import random_tokens
 from torch.testing import assert_close
 
+from alibi_plugin import UserError
 from alibi_plugin.attention.reach import lasting_reach
-from alibi_plugin.network import Decoding, DecodingState, NetworkConfig, Transformer, generate
+from alibi_plugin.network import Decoding, DecodingState, NetworkConfig, SelfAttention, Transformer, generate
 from alibi_plugin.options import PAD
 from alibi_plugin.positions.alibi import Alibi
 from alibi_plugin.probes.inspection import describe_kv_cache, inspect_model
@@ -72,7 +73,7 @@ def test_the_cache_stops_growing_and_gives_a_full_pass(parts):
 def test_beams_are_those_of_a_whole_cache(monkeypatch):
     model, prompts = network(), [random_tokens(1, size)[0].tolist() for size in (130, 150)]
     found = generate(model, prompts, Decoding(60, beam=3))
-    monkeypatch.setattr(Transformer, "lasting_reaches", lambda self: [None, None])
+    monkeypatch.setattr(SelfAttention, "lasting_reach", lambda *_: None)
     assert found == generate(model, prompts, Decoding(60, beam=3))
 
 
@@ -101,6 +102,44 @@ def test_a_step_builds_no_table_and_the_first_copies_no_prompt(monkeypatch):
     for token in random_tokens(1, 90).split(1, dim=1):
         model(token, state)
     assert state.kv_caches[0]._keys._buffer is buffer
+
+
+@torch.inference_mode()
+def test_a_long_prompts_buffer_is_given_back():
+    model, state = network(), DecodingState(2, 1)
+    for part in random_tokens(1, 2001).split(2000, dim=1):
+        model(part, state)
+    assert [each._keys._buffer.size(2) for each in state.kv_caches] == [reach + 64 for reach in model.lasting_reaches()]
+
+
+def test_a_cache_goes_on_in_another_mode_and_passes_gradients_back():
+    model, tokens = network(), random_tokens(2, 110)
+    tokens[0, :3] = PAD
+    whole = model(tokens)[:, 100:]
+    with torch.inference_mode():
+        model(tokens[:, :100], state := DecodingState(2, 2))
+    with torch.no_grad():
+        state.reorder(torch.tensor([1, 0]))
+        assert_close(model(tokens[:, 100:].flip(0), state), whole.flip(0))
+    model(tokens[:, :100], state := DecodingState(2, 2))
+    ends, weights = (model(tokens[:, 100:], state), whole), list(model.parameters())
+    assert_close(*(torch.autograd.grad(each[..., 5].mean(), weights) for each in ends), atol=1e-5, rtol=1e-4)
+
+
+@torch.no_grad()
+def test_slopes_that_change_in_mid_text_apply_or_are_refused():
+    def last_step(model):
+        model(tokens[:, :20], state := DecodingState(model.num_layers, 1))
+        model.embed_positions.interpolate(4)
+        return model(tokens[:, 20:], state)
+
+    one_layer, tokens = (
+        network(qk_norm=False, decoder_layers=1),
+        random_tokens(1, 21),
+    )  # whose keys have no bias in them
+    assert_close(last_step(one_layer), one_layer(tokens)[:, 20:])
+    with pytest.raises(UserError, match="interpolate before it begins"):
+        last_step(network())
 
 
 def test_inspect_reports_the_size_that_generation_holds():
