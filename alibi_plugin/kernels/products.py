@@ -48,7 +48,7 @@ def project(layer: Any, x: Tensor) -> Tensor:
 
 def _suits_onednn(tokens: int, weight: Tensor) -> bool:
     is_large = tokens * weight.numel() >= _LEAST_MULTIPLICATIONS
-    return PREFERS_ONEDNN and is_large and tokens % ROUND_TOKENS == 0 and torch.backends.mkldnn.enabled
+    return PREFERS_ONEDNN and is_large and tokens % ROUND_TOKENS == 0 and bool(torch.backends.mkldnn.enabled)
 
 
 def _is_bare(layer: nn.Module) -> bool:

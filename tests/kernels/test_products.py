@@ -69,9 +69,8 @@ def test_onednn_matches_float64_to_the_second_derivative(onednn, bias, shape):
 
 def test_onednn_takes_few_shapes_and_leaves_the_output_editable_and_counted(onednn):
     layer = nn.Linear(24, 50)
-    assert [
-        rows for rows in range(9, 16) if "OneDnn" in products.project(layer, torch.ones(rows, 24)).grad_fn.name()
-    ] == [9, 12, 15]
+    routes = {rows: products.project(layer, torch.ones(rows, 24)).grad_fn.name() for rows in range(9, 16)}
+    assert [rows for rows, route in routes.items() if "OneDnn" in route] == [9, 12, 15]
     products.project(layer, torch.ones(3, 4, 24)).div_(2).sum().backward()
     assert_close(layer.bias.grad, torch.full((50,), 6.0))
     with FlopCounterMode(display=False) as counter:
