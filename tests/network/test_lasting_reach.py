@@ -133,10 +133,8 @@ def test_slopes_that_change_in_mid_text_apply_or_are_refused():
         model.embed_positions.interpolate(4)
         return model(tokens[:, 20:], state)
 
-    one_layer, tokens = (
-        network(qk_norm=False, decoder_layers=1),
-        random_tokens(1, 21),
-    )  # whose keys have no bias in them
+    tokens = random_tokens(1, 21)
+    one_layer = network(qk_norm=False, decoder_layers=1)  # no bias has gone into its keys
     assert_close(last_step(one_layer), one_layer(tokens)[:, 20:])
     with pytest.raises(UserError, match="interpolate before it begins"):
         last_step(network())
