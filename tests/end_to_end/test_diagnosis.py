@@ -59,7 +59,7 @@ def test_a_check_predicts_the_run_and_writes_nothing(flags, corpus, tmp_path):
         "--train-subset more",
         "--max-tokens 8",
         "--document-mask",
-        "--adaptive-softmax-cutoff 16,40",
+        "--arch transformer_lm --adaptive-softmax-cutoff 16,40",
         "--lr-scheduler cosine --lr 0.1,0.2",
         "--adam-betas 7",
         "--zero-sharding os",
