@@ -32,8 +32,9 @@ torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 0.5
 
 
 def pytest_collection_modifyitems(items):
+    """Most tests in these folders train, or load another large library."""
     for item in items:
-        if item.path.parent.name in ("end_to_end", "experiments", "training"):  # nearly all of them train
+        if item.path.parent.name in ("compat", "end_to_end", "experiments", "interop", "training"):
             item.add_marker(pytest.mark.slow)
 
 

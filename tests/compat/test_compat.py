@@ -59,7 +59,6 @@ def scored_batches(monkeypatch):
     return batches
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "length"),
     [
@@ -78,7 +77,6 @@ def test_eval_lm_scores_every_token_at_any_length(corpus, trained, scored_batche
     assert sum(count for _, count in scored_batches) == len(ids)
 
 
-@pytest.mark.slow
 def test_the_context_is_right_with_several_workers_and_counts_towards_the_batch(
     corpus, trained, tmp_path, scored_batches
 ):
@@ -110,14 +108,12 @@ def test_eval_lm_refuses(corpus, trained, flags, message):
         fairseq_eval_lm(corpus, trained(), flags)
 
 
-@pytest.mark.slow
 def test_eval_lms_default_window_is_long_only_for_alibi(corpus, trained):
     assert fairseq_eval_lm(corpus, trained()) == fairseq_eval_lm(corpus, trained(), "--tokens-per-sample 1024")
     stock = trained(STOCK_WIDTHS, arch="transformer_lm")
     assert fairseq_eval_lm(corpus, stock) == fairseq_eval_lm(corpus, stock, "--tokens-per-sample 16")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--tokens-per-sample 17", "--tokens-per-sample 16 --sample-break-mode eos"])
 def test_a_model_with_a_length_limit_never_scores_part_of_a_split(corpus, trained, flags):
     for checkpoint in (trained("--position learned"), trained(STOCK_WIDTHS, arch="transformer_lm")):
@@ -125,7 +121,6 @@ def test_a_model_with_a_length_limit_never_scores_part_of_a_split(corpus, traine
             fairseq_eval_lm(corpus, checkpoint, flags)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [lambda lines: [lines[1], lines[0], *lines[2:]], lambda lines: lines[:-8]], ids=["order", "size"]
 )
@@ -203,7 +198,6 @@ def test_a_block_of_one_enormous_line_does_not_copy_the_line(tmp_path, monkeypat
     assert np.array_equal(blocks[9000][1], read_split(tmp_path / "data", "train").ids[9000 * 64 : 9001 * 64])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", ["", "--bf16", "--fp16 --fp16-scale-window 2 --fp16-init-scale 65536"], ids=["fp32", "bf16", "fp16"]
 )
@@ -222,7 +216,6 @@ def test_a_mistyped_restore_file_stops_the_run(corpus, tmp_path):
         fairseq_train(corpus, tmp_path, "--restore-file typo.pt")
 
 
-@pytest.mark.slow
 def test_a_changed_method_is_refused_on_resuming_and_announced_on_a_warm_start(corpus, trained, tmp_path, caplog):
     with pytest.raises(UserError, match="--position alibi → rotary"):
         fairseq_train(corpus, tmp_path, "--position rotary --restore-file", trained())
@@ -247,7 +240,6 @@ def test_a_warm_start_with_another_window_keeps_the_position_weights(corpus, tra
     torch.testing.assert_close(weights(fairseq_train(corpus, tmp_path, flags, start))[name], weights(start)[name])
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 @pytest.mark.parametrize("name", ["checkpoint_best.pt", "checkpoint_last.pt"], ids=["first name", "copy"])
 def test_a_full_disk_leaves_every_checkpoint_whole(corpus, tmp_path, name):
@@ -260,7 +252,6 @@ def test_a_full_disk_leaves_every_checkpoint_whole(corpus, tmp_path, name):
     assert not list(tmp_path.glob("*.tmp"))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["--amp", "--amp --checkpoint-activations", "--bf16"])
 def test_mixed_precision_really_runs_on_a_cpu(corpus, tmp_path, monkeypatch, flags):
     dtypes, features = set(), torch.nn.Linear.forward

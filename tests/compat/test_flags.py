@@ -247,7 +247,6 @@ def prepared(folder, text, *flags):
     return folder / "data"
 
 
-@pytest.mark.slow
 @MODELS
 @pytest.mark.parametrize(
     "flags",
@@ -263,7 +262,6 @@ def test_flags_that_leave_the_perplexity_alone(corpus, trained, kind, flags):
     assert expected == scored(corpus, trained(kind), "--context-window 5", flags)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", [ADAPTIVE, STOCK], ids=["ours", "mixed"])
 def test_an_ensemble_averages_probabilities(corpus, trained, kind):
     members = trained(), trained(kind)
@@ -281,7 +279,6 @@ def test_word_probabilities_and_statistics(corpus, trained, caplog):
     assert (int(count), -float(total)) == (len(ends), pytest.approx(ends.sum().item(), rel=1e-5))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("bos", ["", "--add-bos-token"])
 def test_remove_bpe_counts_each_word_once_wherever_samples_end(tmp_path, caplog, bos):
     data = prepared(tmp_path, "un@@ load@@ ing the bar@@ ge\n" * 30)  # 7 tokens, and 4 words with the line's end
@@ -293,7 +290,6 @@ def test_remove_bpe_counts_each_word_once_wherever_samples_end(tmp_path, caplog,
     assert set(re.findall(r"(\S+) \[-[\d.]+\]", caplog.text)) == {"unloading", "the", "barge", "</s>"}
 
 
-@pytest.mark.slow
 def test_remove_bpe_is_refused_for_other_subwords(tmp_path):
     data = prepared(tmp_path, "▁the ▁bar ge\n" * 30)
     with pytest.raises(UserError, match="knows only subwords that end in @@"):
@@ -308,7 +304,6 @@ def test_complete_doc_scores_each_document_by_itself(corpus, trained, tmp_path):
     assert perplexity(naive) == scored(tmp_path / "data", trained(), "--sample-break-mode complete_doc")
 
 
-@pytest.mark.slow
 def test_a_split_that_is_spread_over_shards_is_refused(texts, corpus, trained, tmp_path):
     alibi_lm("prepare", texts, "--tokenizer none --shards 2 --destdir", tmp_path / "data")
     shards = Path(f"{tmp_path}/data/shard0:{tmp_path}/data/shard1")
@@ -317,7 +312,6 @@ def test_a_split_that_is_spread_over_shards_is_refused(texts, corpus, trained, t
     assert perplexity(losses(trained(), corpus)) == scored(shards, trained())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["raw", "lazy", "cached"])
 def test_other_formats_train_and_score_alike(texts, corpus, tmp_path, form):
     data, splits = tmp_path / "data", ("--trainpref", texts / "train.txt", "--validpref", texts / "valid.txt")
@@ -342,7 +336,6 @@ def as_fairseq_model(checkpoint):
     return TransformerLanguageModel.from_pretrained(str(checkpoint.parent), checkpoint.name).models[0]
 
 
-@pytest.mark.slow
 def test_a_small_output_dictionary_changes_the_targets_alone(corpus, trained, tmp_path):
     flag = "--output-dictionary-size 20"
     checkpoint, ids = trained(flag), read_split(corpus, "valid").ids.astype(int)
@@ -359,7 +352,6 @@ def without_first_layer(state):
     state["model"] = {name.replace(".layers.1.", ".layers.0."): value for name, value in kept.items()}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["", STOCK], ids=["ours", "stock"])
 def test_a_pruned_model_scores_trains_and_resumes(corpus, trained, tmp_path, kind):
     by_hand = altered(trained(kind), tmp_path / "pruned.pt", without_first_layer)
@@ -377,7 +369,6 @@ def test_a_pruned_model_scores_trains_and_resumes(corpus, trained, tmp_path, kin
         fairseq_train(corpus, tmp_path / "bad", *flags, "0,5")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "text", ["{'attention_window':3}", "dict(attention_window=3)", "{'model':{'attention_window':3}}"]
 )
@@ -426,7 +417,6 @@ def replayed(checkpoint, words, temperature=1.0):
     return [*ids, 2], (log_probs_along(model, ids) / temperature).log_softmax(-1)
 
 
-@pytest.mark.slow
 @MODELS
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_no_repeat_ngram_size_takes_the_best_word_that_repeats_nothing(corpus, trained, kind, size):
@@ -441,7 +431,6 @@ def test_no_repeat_ngram_size_takes_the_best_word_that_repeats_nothing(corpus, t
         assert ids[place] == next(word for word in ranked if (*ids[place - size + 1 : place], word) not in seen)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["", ADAPTIVE, STOCK_ADAPTIVE], ids=["plain", "adaptive", "stock adaptive"])
 @pytest.mark.parametrize(("temperature", "top"), [(0.5, 3), (0.01, 999)])
 def test_sampling_draws_from_the_tempered_distribution(corpus, trained, kind, temperature, top):
@@ -463,7 +452,6 @@ def test_beam_search_reports_the_models_scores(corpus, trained, flags, power):
         assert score == pytest.approx(log_probs[range(len(ids)), ids].sum().item() / len(ids) ** power, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_searches_at_their_limits_are_greedy(corpus, trained):
     def texts(flags):
         return [words for _, _, words in continued(corpus, trained(), ["w1 w2"], "--min-len 10", flags)]
@@ -485,7 +473,6 @@ def test_the_penalty_for_unknown_words_spares_the_prompt(corpus, trained):
     assert scores == pytest.approx(log_probs[range(len(ids)), ids].tolist(), abs=2e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["", STOCK], ids=["ours", "stock"])
 def test_retain_dropout_applies_to_the_named_modules(corpus, trained, kind):
     def scores(flags):
@@ -498,7 +485,6 @@ def test_retain_dropout_applies_to_the_named_modules(corpus, trained, kind):
         scores(f"{only} Decoder")
 
 
-@pytest.mark.slow
 def test_a_word_that_remove_bpe_printed_is_still_unknown_in_the_next_prompt(tmp_path):
     data = prepared(tmp_path, "the bar@@ ge\n" * 30)
     _, (_, _, words) = continued(data, fairseq_train(data, tmp_path / "run"), ["bar@@ ge", "barge"], "--remove-bpe")

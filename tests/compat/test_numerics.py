@@ -18,7 +18,6 @@ from helpers import (
 )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_adaptive_loss_sums_a_whole_batch_in_half_precision(dtype):
     model, tokens = small_model(3000, adaptive_softmax_cutoff="1000,2000"), random_tokens(36, 257, words=3000)

@@ -30,7 +30,6 @@ def ids_of(tokenizer, text):
     return [start, *tokenizer(text, add_special_tokens=False).input_ids]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -88,7 +87,6 @@ def test_an_mpt_converts_however_its_numbers_are_spelt(tmp_path, capsys):
     assert "six" in refusal(capsys, *words)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "specials"), [("bloom", None), ("mpt", {"eos_token": "<|endoftext|>"})])
 def test_a_converted_model_and_its_export_stop_at_its_eos(kind, specials, tmp_path):
     theirs, tokenizer = their_model(tmp_path / "theirs", kind, specials, spare_ids=4)
@@ -132,7 +130,6 @@ def test_a_tokenizer_without_spare_ids_converts(tmp_path):
     assert [-each for each in model.score(text).log_probs] == pytest.approx(naive_losses(theirs, ids, 512), abs=1e-4)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("format", ["transformers", "bloom"])
 @pytest.mark.parametrize(
     ("kind", "specials", "padding"), [("bloom", None, "<pad>"), ("mpt", ONLY_EOS, "<|endoftext|>")]
@@ -176,7 +173,6 @@ assert main("export --format bloom --path mpt.pt --out again".split()) == 0
 """
 
 
-@pytest.mark.slow
 def test_converting_needs_no_fairseq(tmp_path):
     for kind in ("bloom", "mpt"):
         their_model(tmp_path / kind, kind)

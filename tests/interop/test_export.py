@@ -65,7 +65,6 @@ def own_loss(model, ids):
     return float(model.network.predict(torch.tensor([ids[:-1]])).nll(torch.tensor([ids[1:]])).mean())
 
 
-@pytest.mark.slow
 def test_exports_give_the_checkpoints_loss_and_text_without_the_plugin(tmp_path):
     models, jobs = {}, {}
     for index, (name, flags) in enumerate(MODELS.items()):
@@ -125,7 +124,6 @@ def test_the_check_of_a_bloom_holds_no_square_table(tmp_path):
     assert 2048 * 48 <= sizes.largest <= 2048**2 / 8
 
 
-@pytest.mark.slow
 def test_an_exported_model_holds_no_square_table_and_trains(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.delitem(sys.modules, "transformers_modules", raising=False)  # it may be another test's
@@ -143,7 +141,6 @@ def test_an_exported_model_holds_no_square_table_and_trains(tmp_path, monkeypatc
     assert torch.equal(again(ids[:, :40]).logits, model.eval()(ids[:, :40]).logits)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in random_models.TOKENIZERS if name != "moses"])
 def test_the_fast_tokenizer_gives_our_ids_and_text(name, tmp_path):
     codec = TextCodec(random_models.vocabulary(name))
@@ -251,7 +248,6 @@ def test_a_full_disk_is_one_line_that_names_the_output(room, tmp_path, capsys, m
         assert f"could not write {out} (" in message and not out.parent.exists()
 
 
-@pytest.mark.slow
 def test_exports_and_conversions_hold_no_local_path(trained, tmp_path):
     (home := tmp_path / "some-user").mkdir()
     for format in ("transformers", "bloom"):

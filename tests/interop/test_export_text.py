@@ -86,7 +86,6 @@ def test_a_model_that_masks_documents_gets_no_blank_line_there_either(name, monk
     assert tokenizer.encode("w1\n\n \nw2").ids == tokenizer.encode("w1\nw2").ids
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("origin", ["ours", "theirs"])
 def test_a_converted_model_is_exported_with_its_text_and_its_eos(origin, tmp_path):
     if origin == "ours":

@@ -92,7 +92,6 @@ def dataset(rows=ROWS):
     return datasets.Dataset.from_dict({"input_ids": rows})
 
 
-@pytest.mark.slow
 def test_it_takes_llamas_arguments_and_gives_its_outputs(exports):
     model = exports.model("tied", attn_implementation="eager")
     sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
@@ -126,7 +125,6 @@ def test_attentions_follow_the_papers_formula(exports):
     close(output.attentions[1][0], scores.masked_fill(distance < 0, -torch.inf).softmax(-1))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_padded_and_packed_examples_score_as_they_do_alone(name, exports):
@@ -187,7 +185,6 @@ def test_what_would_be_ignored_is_refused(name, options, reason, exports):
         exports.model(name)(**{"input_ids": IDS} | options)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tied", "t5", "pointer"])
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_runs_layers_again_for_the_same_gradients(name, reentrant, exports):
@@ -204,7 +201,6 @@ def test_gradient_checkpointing_runs_layers_again_for_the_same_gradients(name, r
     close(*found)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["tied", "pointer"])
 def test_resized_embeddings_keep_the_old_tokens_and_are_saved(name, exports, tmp_path):
     model = exports.model(name)
@@ -278,7 +274,6 @@ def sft(exports, model, folder, lora=None, **options):
     return trainer.model, [row["loss"] for row in trainer.state.log_history if "loss" in row]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"packing": True}, {"padding_free": True, "max_length": None}])
 def test_sft_starts_at_the_checkpoints_loss_and_lowers_it(options, exports, tmp_path):
     _, losses = sft(exports, exports.model("rotary"), tmp_path, max_steps=3, learning_rate=1e-3, **options)
@@ -292,7 +287,6 @@ def test_sft_refuses_a_model_whose_output_it_would_bypass(name, exports, tmp_pat
         sft(exports, exports.model(name), tmp_path, max_steps=1)
 
 
-@pytest.mark.slow
 def test_lora_trains_and_is_saved_and_merged(exports, tmp_path):
     lora, ids = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"), torch.tensor(ROWS[2:])
     model, losses = sft(exports, exports.model("tied"), tmp_path, lora, max_steps=3, learning_rate=1e-2)
@@ -337,7 +331,6 @@ def test_a_token_that_fine_tuning_made_the_end_is_generated(exports):
     assert written[0, 9:].tolist() == [BOS]
 
 
-@pytest.mark.slow
 def test_a_small_step_changes_a_bloom_export_no_more_than_the_network(exports, tmp_path):
     changes = {}
     for format in ("bloom", "transformers"):

@@ -102,7 +102,6 @@ def test_what_llama_cpp_would_get_wrong_is_refused(flags, reason, tmp_path, caps
     assert list(tmp_path.iterdir()) == [path]
 
 
-@pytest.mark.slow
 def test_a_tokenizer_with_a_space_before_each_line_is_refused(texts, tmp_path, capsys):
     as_given = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     (tmp_path / "t.model").write_bytes(sentencepiece_model(model_type="bpe", byte_fallback=True, **as_given))

@@ -64,7 +64,6 @@ for more, out, some in ((",add_bos_token=False", "theirs", tasks[:1]), ("", "oth
 """
 
 
-@pytest.mark.slow
 def test_the_real_harness_gives_a_checkpoint_and_its_export_the_same_answers_without_fairseq(tmp_path):
     path = our_checkpoint(tmp_path / "a.pt", pointer=True, document_mask=True)
     documents = [{"text": TEXT.replace("\n\n", "\n")[:700]}, {"text": "It was\n"}, {"text": "w1 w2 w3"}]
@@ -138,7 +137,6 @@ def asked(*args, times=1):
     return [SimpleNamespace(args=args)] * times
 
 
-@pytest.mark.slow
 def test_each_seed_and_each_repeat_draws_samples_of_its_own(tmp_path):
     settings = {"until": [], "max_gen_toks": 8, "do_sample": True, "temperature": 1}
     words = {"doc_to_text": "text", "doc_to_target": "text", "generation_kwargs": settings, "repeats": 3}
@@ -153,7 +151,6 @@ def test_each_seed_and_each_repeat_draws_samples_of_its_own(tmp_path):
     assert samples(1) == first and len({*first, *samples(2)}) == 6
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("settings", [{}, {"top_k": 0}, {"top_k": 20, "top_p": 0.5}])
 def test_samples_come_from_the_tokens_that_the_hf_model_draws(settings, tmp_path):
     from lm_eval.models.huggingface import HFLM

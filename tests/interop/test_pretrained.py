@@ -29,7 +29,6 @@ def ids_of(tokenizer, text):
     return [start, *tokenizer(text, add_special_tokens=False).input_ids]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
@@ -52,7 +51,6 @@ def test_a_model_of_transformers_scores_as_in_a_naive_loop(kind, options, text, 
     assert rows[5]["nll"] is None and "at most 64" in rows[5]["note"]
 
 
-@pytest.mark.slow
 def test_it_gets_the_same_text_however_that_is_given(text, tmp_path):
     model, tokenizer = their_model(tmp_path / "model", "gpt2", n_positions=64)
     words = ("--path", tmp_path / "model", "--lengths 32")
@@ -78,7 +76,6 @@ def test_it_gets_the_same_text_however_that_is_given(text, tmp_path):
     assert [each["tokens"] for each in documents] == [split["tokens"]] * 2
 
 
-@pytest.mark.slow
 def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_read(tmp_path, monkeypatch):
     _, tokenizer = their_model(tmp_path / "model", "gpt2")
     (texts := tmp_path / "texts").mkdir()
@@ -97,7 +94,6 @@ def test_the_first_tokens_of_a_split_are_those_of_the_whole_and_the_rest_is_not_
     assert len(decoded[1]) < len(decoded[3000]) < len(decoded[None]) / 2
 
 
-@pytest.mark.slow
 def test_the_weights_are_read_once_and_their_hash_does_not_depend_on_the_dtype(text, tmp_path, monkeypatch):
     their_model(tmp_path / "model", "gpt2")
     loads, load = [], Repository.model
@@ -110,7 +106,6 @@ def test_the_weights_are_read_once_and_their_hash_does_not_depend_on_the_dtype(t
     assert half["nll"] != full["nll"] == pytest.approx(half["nll"], rel=0.02)
 
 
-@pytest.mark.slow
 def test_context_takes_it_beside_a_checkpoint(text, tmp_path):
     model, tokenizer = their_model(tmp_path / "model", "gpt2", n_positions=32)
     words = ("--text", text, "--lengths 16,32,64 --targets 4 --json", tmp_path / "a.json", "--plot", tmp_path / "a.png")
@@ -127,7 +122,6 @@ def test_context_takes_it_beside_a_checkpoint(text, tmp_path):
     assert rows[0]["bits_per_byte"] and rows[5]["nll"] is None
 
 
-@pytest.mark.slow
 def test_what_cannot_be_scored_is_refused(text, tmp_path, capsys, monkeypatch):
     their_model(tmp_path / "gpt2", "gpt2")
     their_model(tmp_path / "bert", "bert", intermediate_size=32)
@@ -181,7 +175,6 @@ def test_documents_get_no_bits_per_byte_where_the_models_read_different_texts(te
     assert [row["bits_per_byte"] for row in rows + json.loads(table.read_text())["results"]] == [None] * 4
 
 
-@pytest.mark.slow
 def test_a_model_whose_tokenizer_adds_a_bos_gets_one_in_every_window(text, tmp_path):
     model, tokenizer = their_model(tmp_path / "model", "llama", intermediate_size=32)
     ids, bos = ids_of(tokenizer, AS_SAVED), tokenizer.bos_token_id
