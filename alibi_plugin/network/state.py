@@ -22,8 +22,8 @@ class DecodingState:
         self._skipped = 0
         self._padding = History()  # empty until there is any
         self._padded: Tensor | int = 0  # (B, 1): its count
-        # The tokens between two reorders are one stretch. Rows with the same source of a stretch share its tokens.
-        self._source_rows = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, stretches)
+        # The tokens between two reorders are one segment. Rows with the same source of a segment share its tokens.
+        self._source_rows = torch.arange(batch, dtype=torch.int32)[:, None]  # (B, segments)
         self._starts = [0]
 
     @property

@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers
 from helpers import alibi_lm, evaluate, refusal, run
-from random_models import LINES, TEXT, naive_losses, their_model
+from random_models import LINES, TEXT, ids_of, naive_losses, their_model
 
 import alibi_plugin
 from alibi_plugin.interop.export import export
@@ -23,11 +23,6 @@ ONLY_EOS = {"eos_token": "<|endoftext|>"}
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(AS_SAVED)
     return tmp_path / "text.txt"
-
-
-def ids_of(tokenizer, text):
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    return [start, *tokenizer(text, add_special_tokens=False).input_ids]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from statistics import fmean
 import pytest
 import tokenizers
 from helpers import alibi_lm, chain_text, evaluate, refusal
-from random_models import TEXT, naive_losses, our_checkpoint, their_model
+from random_models import TEXT, ids_of, naive_losses, our_checkpoint, their_model
 
 from alibi_plugin.data import corpus
 from alibi_plugin.evaluation.texts import Source
@@ -22,11 +22,6 @@ ONLY_EOS = {"eos_token": "<|endoftext|>"}
 def text(tmp_path):
     (tmp_path / "text.txt").write_text(AS_SAVED)
     return tmp_path / "text.txt"
-
-
-def ids_of(tokenizer, text):
-    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
-    return [start, *tokenizer(text, add_special_tokens=False).input_ids]
 
 
 @pytest.mark.parametrize(

@@ -126,3 +126,8 @@ def local_task(folder, name, documents, **settings):
     task = {"task": name, "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
     (folder / f"{name}.yaml").write_text(json.dumps(task | settings))
     return folder / f"{name}.yaml"
+
+
+def ids_of(tokenizer, text):
+    start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    return [start, *tokenizer(text, add_special_tokens=False).input_ids]
