@@ -89,13 +89,15 @@ def larger_blocks(quick_interpreter):
     """Triton's interpreter takes as long for any block. Short inputs keep the real sizes, and all keep their shapes."""
     with pytest.MonkeyPatch.context() as patch:
         if helpers.INTERPRETS:
-            from alibi_plugin.kernels.triton import launch
+            from alibi_plugin.kernels.triton import blocks, launch
 
-            def blocks(inputs, real=launch._blocks):
-                sizes = real(inputs)
-                factor = 128 // max(sizes["QUERIES"], sizes["KEYS"]) if inputs.k.size(2) > 300 else 1
-                factor = max(factor, 64 // sizes["KEYS"] if inputs.k.size(2) > 70 else 1)
-                return sizes | {name: sizes[name] * factor for name in ("QUERIES", "KEYS")}
+            def plan(inputs, real=launch.plan_for):
+                longest = 128 if inputs.k.size(2) > 300 else 64 if inputs.k.size(2) > 70 else 0
+                sizes = [(each, max(1, longest // max(each[:2]))) for each in real(inputs)]
+                grown = [each._replace(rows=each.rows * by, columns=each.columns * by) for each, by in sizes]
+                if inputs.q.size(2) <= blocks.FEW_QUERIES:
+                    grown[0] = grown[0]._replace(rows=blocks.FEW_QUERIES)
+                return blocks.Plan(*grown)
 
-            patch.setattr(launch, "_blocks", blocks)
+            patch.setattr(launch, "plan_for", plan)
         yield

@@ -37,6 +37,12 @@ def constant_when_compiled(function: Function) -> Function:
     return function
 
 
+@constant_when_compiled
+def gpu_generation(device: torch.device) -> int:
+    """NVIDIA's major compute capability: 7 for a V100, 8 for an A100, 9 for an H100. Other devices count as 8."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 8
+
+
 @torch.no_grad()
 def largest_key_norm(k: Tensor, v: Tensor) -> Tensor:
     """(B, G): the largest ‖k‖. Not finite if any key or value isn't, so that such a head skips nothing."""

@@ -1,11 +1,11 @@
-"""Cross-entropy of a linear layer, computed in tiles of N tokens × a block of words.
+"""Cross-entropy of a linear layer, a few tokens at a time, so that all the logits are never held.
 
-Allocating all the logits costs more than their memory: page faults halve the matrix product's speed.
-A tile that fits the cache is reduced while it is still there. The C++ kernel does so in float32 on a CPU, and
-torch everywhere else.
+The C++ kernel does it in float32 on a CPU, and torch everywhere else. There the logits pass through one buffer, since
+the page faults of a new one would halve a CPU's matrix products.
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,10 +13,12 @@ from torch import Tensor
 from alibi_plugin.kernels.common import define_operator
 from alibi_plugin.kernels.native import output_layer as native
 
+_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
+_LEAST_ROWS = 128  # or the products would wait for the weights to be read
+_LOGITS_IN_CACHE = 2**19  # of a CPU
+_TILE_ROWS = 512
 _LOG2_E = math.log2(math.e)  # exp2 is about twice as fast as exp on a CPU
-_CPU_TILE = (512, 1024)
-_CUDA_TILE = (4096, 32768)
-_MAX_KEPT_LOGITS = {"cpu": 2**25, "cuda": 2**27}
+_FLOAT16_GAIN = 2.0**15  # on the logits' gradients, whose small values would underflow
 
 
 @torch.no_grad()
@@ -26,37 +28,13 @@ def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def nll_and_gradients(*inputs: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """`linear_nll`, and for x and the weights the gradients of scale × Σ −log(e^−nll + e^copy_log_prob)."""
+    """`linear_nll` and, in its dtype, the gradients of Σ −log(e^−nll + e^copy_log_prob) for x and the weights."""
     return torch.ops.alibi.nll_and_gradients(*inputs)
 
 
-def _nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
-    if native.takes(x, weight):
-        return native.nll(x, weight, target)
-    tiles = _Tiles(x, weight, keep=False)
-    return torch.cat([tiles.nll(*part) for part in zip(x.split(tiles.rows), target.split(tiles.rows), strict=True)])
-
-
-def _nll_and_gradients(
-    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None, scale: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    if native.takes(x, weight):
-        return native.nll_and_gradients(x, weight, target, copy_log_prob)
-    tiles = _Tiles(x, weight, keep=True)
-    grad_x, grad_weight = (each.new_zeros(each.shape, dtype=tiles.dtype) for each in (x, weight))
-    nll = grad_x.new_empty(len(x))
-    for rows in (slice(first, first + tiles.rows) for first in range(0, len(x), tiles.rows)):
-        nll[rows] = tiles.nll(x[rows], target[rows])
-        factor = (
-            scale
-            if copy_log_prob is None
-            else softmax_share(nll[rows], copy_log_prob[rows]) * (1 if scale is None else scale)
-        )
-        errors = tiles.errors(target[rows], factor)
-        for error, block, grad_block in zip(errors, tiles.blocks, grad_weight.split(tiles.words), strict=True):
-            _add_product(grad_x[rows], error, block)
-            _add_product(grad_block, error.T, x[rows])
-    return nll, grad_x.to(x.dtype), grad_weight.to(weight.dtype)
+def rows_at_once(weight: Tensor) -> int:
+    """How many tokens' logits may be held."""
+    return max(1, _LOGITS_AT_ONCE["cuda" if weight.is_cuda else "cpu"] // len(weight) // _LEAST_ROWS) * _LEAST_ROWS
 
 
 def softmax_share(nll: Tensor, copy_log_prob: Tensor) -> Tensor:
@@ -64,62 +42,98 @@ def softmax_share(nll: Tensor, copy_log_prob: Tensor) -> Tensor:
     return (-nll - copy_log_prob).sigmoid()[:, None]
 
 
+def _nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    if native.takes(x, weight):
+        return native.nll(x, weight, target)
+    if not x.is_cuda:
+        return torch.cat([_nll_by_tiles(part, weight, targets) for part, targets in _split(_TILE_ROWS, x, target)])
+    nll = x.new_empty(len(x), dtype=_wide(x))
+    for rows, logits in _logits(x, weight):
+        _normalise(logits, target[rows], nll[rows], gain=None)
+    return nll
+
+
+def _nll_by_tiles(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
+    """Without gradients no logit need be kept, so a CPU reduces each tile of words while it is still in the cache."""
+    words = min(len(weight), _LOGITS_IN_CACHE // max(1, len(x)))
+    buffer, column = x.new_empty(len(x), words, dtype=_wide(x)), (target % words)[:, None]
+    log_sums, picked = [], []
+    for block in weight.split(words):
+        tile = buffer[:, : len(block)]
+        logits = torch.mm(x, block.T, out=tile) if x.dtype == tile.dtype else tile.copy_(x @ block.T)
+        picked.append(logits.gather(1, column.clamp(max=len(block) - 1)))
+        peak = logits.amax(1, keepdim=True)
+        torch.add(peak * -_LOG2_E, logits, alpha=_LOG2_E, out=logits)
+        log_sums.append(peak + logits.exp2_().sum(1, keepdim=True).log())
+    return torch.cat(log_sums, 1).logsumexp(1) - torch.cat(picked, 1).gather(1, (target // words)[:, None])[:, 0]
+
+
+def _nll_and_gradients(
+    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    if native.takes(x, weight):
+        return native.nll_and_gradients(x, weight, target, copy_log_prob)
+    nll, grad_x, grad_weight = (each.zero_() for each in _shapes(x, weight))
+    gain = _FLOAT16_GAIN if x.dtype == torch.float16 else 1
+    for rows, errors in _logits(x, weight):
+        _normalise(errors, target[rows], nll[rows], gain)
+        _add_product(grad_x[rows], errors, weight)
+        features = x[rows]
+        if copy_log_prob is not None:
+            share = softmax_share(nll[rows], copy_log_prob[rows])
+            grad_x[rows] *= share
+            features = (features * share).to(x.dtype)
+        _add_product(grad_weight, errors.T, features)
+    return (nll, grad_x, grad_weight) if gain == 1 else (nll, grad_x.div_(gain), grad_weight.div_(gain))
+
+
+def _logits(x: Tensor, weight: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    step = rows_at_once(weight)
+    buffer = x.new_empty(min(step, len(x)), len(weight))
+    for first in range(0, len(x), step):
+        features = x[first : first + step]
+        yield slice(first, first + step), torch.mm(features, weight.T, out=buffer[: len(features)])
+
+
+def _normalise(logits: Tensor, target: Tensor, nll: Tensor, gain: float | None) -> None:
+    """Fills in `nll`. With a gain, replaces the logits by that multiple of their gradients: probability − one-hot."""
+    step = len(logits) if logits.is_cuda else max(1, _LOGITS_IN_CACHE // logits.size(1))
+    for part, targets, losses in _split(step, logits, target[:, None], nll[:, None]):
+        (peak, likeliest), probs = part.max(1, keepdim=True), part.softmax(1, dtype=nll.dtype)
+        # The target's own probability may have underflowed, but the likeliest word's can't.
+        losses.copy_(peak.to(nll.dtype) - part.gather(1, targets) - probs.gather(1, likeliest).log())
+        if gain:
+            torch.mul(probs, gain, out=part)
+    if gain:  # the subtraction comes before the rounding, since a good prediction's two terms nearly cancel
+        logits[torch.arange(len(target), device=target.device), target] = (gain * (-nll).expm1()).to(logits.dtype)
+
+
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
-    if total.dtype == b.dtype:
+    if a.dtype == total.dtype:
         total.addmm_(a, b)
+    elif a.dtype == torch.bfloat16:
+        total += a @ b
+    elif a.is_cuda and not torch.version.hip:  # after the gain, a sum in float16 would overflow
+        total += torch.mm(a, b, out_dtype=total.dtype)
     else:
-        total += a.to(b.dtype) @ b
+        total.addmm_(a.float(), b.float())
 
 
-class _Tiles:
-    """The buffer that logits pass through. With `keep` it has room for a whole row of tiles."""
+def _split(rows: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*(each.split(rows) for each in tensors), strict=True)
 
-    def __init__(self, x: Tensor, weight: Tensor, keep: bool) -> None:
-        rows, words = _CUDA_TILE if x.is_cuda else _CPU_TILE
-        if keep:
-            rows = min(rows, max(128, _MAX_KEPT_LOGITS[("cpu", "cuda")[x.is_cuda]] // len(weight)))
-        self.rows = max(1, min(rows, len(x)))
-        self.words = min(words * max(1, rows // self.rows), len(weight))  # few rows leave room for more words
-        self.blocks = weight.split(self.words)
-        self.dtype = torch.promote_types(x.dtype, torch.float32)
-        self._buffer = x.new_empty(len(self.blocks) if keep else 1, self.rows, self.words, dtype=self.dtype)
 
-    def nll(self, x: Tensor, target: Tensor) -> Tensor:
-        """Leaves exp(logit − the tile's largest) in the buffer."""
-        column = (target % self.words)[:, None]
-        peaks, sums, picked = [], [], []
-        for index, block in enumerate(self.blocks):
-            tile = self._tile(index, len(x))
-            logits = torch.mm(x, block.T, out=tile) if x.dtype == self.dtype else tile.copy_(x @ block.T)
-            picked.append(logits.gather(1, column.clamp(max=len(block) - 1)))
-            peaks.append(logits.amax(1, keepdim=True))
-            torch.add(peaks[-1] * -_LOG2_E, logits, alpha=_LOG2_E, out=logits)
-            sums.append(logits.exp2_().sum(1, keepdim=True))
-        peak = torch.cat(peaks, dim=1)  # (N, blocks)
-        normaliser = (peak + torch.cat(sums, dim=1).log()).logsumexp(1, keepdim=True)
-        self._to_probability = (peak - normaliser).exp()
-        return (normaliser - torch.cat(picked, dim=1).gather(1, (target // self.words)[:, None])).squeeze(1)
-
-    def errors(self, target: Tensor, scale: Tensor | None) -> list[Tensor]:
-        """After `nll`: each tile's probability − one-hot target, which is the logits' gradient."""
-        kept = self._buffer[:, : len(target)]
-        weight = self._buffer.new_ones(len(target), 1) * (1 if scale is None else scale)
-        kept *= (self._to_probability * weight).T[:, :, None]
-        rows = torch.arange(len(target), device=target.device)
-        kept[target // self.words, rows, target % self.words] -= weight[:, 0]
-        return [self._tile(index, len(target)) for index in range(len(self.blocks))]
-
-    def _tile(self, index: int, rows: int) -> Tensor:
-        return self._buffer[index % len(self._buffer), :rows, : len(self.blocks[index])]
+def _wide(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _shapes(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    nll = x.new_empty(x.size(0), dtype=torch.promote_types(x.dtype, torch.float32))
-    return nll, x.new_empty(x.shape), weight.new_empty(weight.shape)
+    nll, grad_x, grad_weight = (x.new_empty(shape, dtype=_wide(x)) for shape in (x.shape[:1], x.shape, weight.shape))
+    return nll, grad_x, grad_weight
 
 
 # As operators, so that torch.compile leaves their loops alone.
 _INPUTS = "Tensor x, Tensor weight, Tensor target"
-_SCHEMA = f"({_INPUTS}, Tensor? copy_log_prob, Tensor? scale) -> (Tensor, Tensor, Tensor)"
+_SCHEMA = f"({_INPUTS}, Tensor? copy_log_prob) -> (Tensor, Tensor, Tensor)"
 define_operator("nll", f"({_INPUTS}) -> Tensor", _nll, lambda *inputs: _shapes(*inputs)[0])
 define_operator("nll_and_gradients", _SCHEMA, _nll_and_gradients, _shapes)

@@ -9,8 +9,6 @@ from torch.utils.checkpoint import checkpoint
 
 from alibi_plugin.kernels import output_layer
 
-_MAX_KEPT_LOGITS = {"cpu": 2**25, "cuda": 2**27}
-
 
 class Choice(NamedTuple):
     """One softmax of the output layer. A plain layer has one, and an adaptive layer several."""
@@ -37,7 +35,7 @@ def loss_with_copying(choices: list[Choice], copy_log_prob: Tensor) -> Tensor:
     """The sum of −log(e^−nll + e^copy_log_prob), with gradients."""
     head, rest = choices[0], torch.zeros_like(copy_log_prob)
     for later in choices[1:]:
-        rows = max(1, _MAX_KEPT_LOGITS[("cpu", "cuda")[copy_log_prob.is_cuda]] // len(later.weight))
+        rows = output_layer.rows_at_once(later.weight)
         if torch.compiler.is_compiling():  # which can't count the parts of a band whose size it does not know
             parts = [(later.x, later.target)]
         else:
@@ -71,16 +69,12 @@ def _total(nll: Tensor, copy_log_prob: Tensor | None) -> Tensor:
 class _SummedNll(torch.autograd.Function):
     """The gradients are worked out with the loss, so that no logit is computed twice.
 
-    Not so in float16, where small probabilities would underflow without the loss scale, which comes later.
+    They stay in float32 until the loss scale has come, without which float16 would lose the small ones.
     """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None) -> Tensor:
-        grads: list[Tensor] = []
-        if x.dtype == torch.float16:
-            nll = output_layer.linear_nll(x, weight, target)
-        else:
-            nll, *grads = output_layer.nll_and_gradients(x, weight, target, copy_log_prob, None)
+        nll, *grads = output_layer.nll_and_gradients(x, weight, target, copy_log_prob)
         ctx.save_for_backward(x, weight, target, copy_log_prob, nll, *grads)
         return _total(nll, copy_log_prob)
 
@@ -91,12 +85,9 @@ class _SummedNll(torch.autograd.Function):
             log_probs = log_softmax(x @ weight.T)
             nll = F.nll_loss(log_probs, target, reduction="none")
             errors = scale * (log_probs.exp() - F.one_hot(target, len(weight)))
-            errors = (errors if copy_log_prob is None else errors * output_layer.softmax_share(nll, copy_log_prob)).to(
-                x.dtype
-            )
-            grads = [errors @ weight, errors.T @ x]
-        elif grads:
-            grads = [grad * scale for grad in grads]
+            if copy_log_prob is not None:
+                errors = errors * output_layer.softmax_share(nll, copy_log_prob)
+            grads = [errors.to(x.dtype) @ weight, errors.to(x.dtype).T @ x]
         else:
-            _, *grads = output_layer.nll_and_gradients(x, weight, target, copy_log_prob, scale)
+            grads = [(grad * scale).to(x.dtype) for grad in grads]
         return grads[0], grads[1], None, None if copy_log_prob is None else -scale * (nll + copy_log_prob).sigmoid()

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from oracles import formula, random_qkv
 
-from alibi_plugin.attention import Call, alibi_attention, alibi_slopes, linear_bias
+from alibi_plugin.attention import Call, alibi_attention, alibi_slopes, attend, linear_bias
 from alibi_plugin.attention.backends import flex
 
 
@@ -70,3 +70,21 @@ def test_flex_is_compiled_once_for_all_lengths_and_may_be_compiled_often(monkeyp
             alibi_attention(*(x.detach().float() for x in random_qkv(2, 4, length, 16)), backend="flex")
     torch.compiler.reset()
     assert len(graphs) == 1 and limits[0] > 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "key_heads"), [(torch.float32, 16, 2), (torch.float64, 16, 4), (torch.float32, 9, 4)]
+)
+def test_sdpa_gives_a_gpu_no_whole_call_that_only_the_quadratic_kernel_takes(monkeypatch, dtype, size, key_heads):
+    """Its other kernels have no float64 or odd head sizes, and group heads only in half precision."""
+
+    def as_on_a_gpu(q, k, v, *args, real=F.scaled_dot_product_attention, **options):
+        if k.size(1) < q.size(1) or q.dtype == torch.float64 or q.size(3) % 8:
+            assert q.size(2) <= 1024
+        return real(q, k, v, *args, **options)
+
+    q, (k, v) = torch.randn(1, 4, 2100, size, dtype=dtype), torch.randn(2, 1, key_heads, 2100, size, dtype=dtype)
+    expected = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", as_on_a_gpu)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(attend(q, k, v, None, backend="sdpa"), expected)

@@ -7,10 +7,10 @@ import pytest
 import torch
 from attention_problems import COVERING
 from helpers import BEATS_GUESSING, METHODS, evaluate, random_tokens, run, run_fairseq_train, small_model, train_words
-from oracles import assert_matches_formula, formula, random_qkv
+from oracles import assert_loss_matches_float64, assert_matches_formula, formula, random_qkv
 from torch.testing import assert_close
 
-from alibi_plugin.attention import alibi_attention, alibi_slopes
+from alibi_plugin.attention import alibi_attention, alibi_slopes, attend
 from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.network import Decoding, generate
 
@@ -81,6 +81,30 @@ def test_one_query_against_a_long_cache(dtype):
     assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=TOLERANCES[dtype], rtol=0)
 
 
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_the_recipes_head_size_of_128_gives_the_cpus_result(monkeypatch, dropout):
+    monkeypatch.setattr(torch, "randint", lambda *_, device: torch.tensor([[[5, 7]]], device=device))  # dropout's seed
+    on_device, outcomes = on_gpu(random_qkv(2, 8, 1024, 128), torch.float16), []
+    for inputs in (on_device, [x.detach().float().cpu().requires_grad_() for x in on_device]):
+        out = alibi_attention(*inputs, dropout=dropout)
+        outcomes.append([x.float().cpu() for x in (out, *torch.autograd.grad(out, inputs, inputs[2].detach()))])
+    for got, wanted in zip(*outcomes, strict=True):
+        assert_close(got, wanted, atol=5e-3 * wanted.abs().max().item(), rtol=0)
+
+
+def test_grouped_heads_without_a_bias_need_no_full_matrix_in_float32():
+    q, (k, v) = torch.randn(1, 12, 16_384, 64, device="cuda"), torch.randn(2, 1, 3, 16_384, 64, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    assert attend(q, k, v, None).isfinite().all()
+    assert torch.cuda.max_memory_allocated() < 2**30
+
+
+@pytest.mark.parametrize("copies", [False, True])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_the_fused_loss_matches_float64(dtype, copies):
+    assert_loss_matches_float64(dtype, "cuda", 256, copies)
+
+
 @pytest.mark.parametrize("position", METHODS)
 def test_models_give_the_cpus_loss_gradients_and_text(position):
     tokens, outcomes = random_tokens(2, 301), []
@@ -92,7 +116,7 @@ def test_models_give_the_cpus_loss_gradients_and_text(position):
     assert_close(*outcomes, atol=1e-3, rtol=1e-3, check_device=False)
 
 
-SHAPE = "--decoder-embed-dim 64 --tokens-per-sample 256 --criterion fused_cross_entropy --distributed-world-size 1"
+SHAPE = "--decoder-embed-dim 64 --tokens-per-sample 256 --distributed-world-size 1"
 
 
 def gpu_words(corpus, folder, *flags):

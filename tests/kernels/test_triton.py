@@ -1,12 +1,12 @@
-"""The Triton kernel without a GPU: run in Triton's interpreter, and compiled. test_gpu.py has the rest."""
+"""The Triton kernel without a GPU: run in Triton's interpreter. test_compiled.py and test_gpu.py have the rest."""
 
-import json
+import math
 from dataclasses import replace
 
 import pytest
 import torch
 from attention_problems import COVERING, Problem
-from helpers import ROOT, TRITON, needs_interpreter, needs_triton, run
+from helpers import needs_interpreter, needs_triton
 from hypothesis import given, settings
 from oracles import formula, random_qkv
 from random_problems import problems
@@ -14,11 +14,10 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 from alibi_plugin.attention import Call, alibi_attention, backends, linear_bias
-from alibi_plugin.attention.backends import fused, trial
+from alibi_plugin.attention.backends import flex, fused, trial
 from alibi_plugin.kernels import operators
 
 pytestmark = pytest.mark.usefixtures("larger_blocks")
-SMALLEST_SHARED_MEMORY = 99 * 1024  # of sm_86 and sm_89
 
 
 @pytest.mark.slow
@@ -70,14 +69,70 @@ def test_the_check_covers_dropout_and_decoding_and_leaves_the_random_numbers_alo
 
 
 @needs_triton
-def test_auto_takes_it_for_cuda_tensors(monkeypatch):
-    monkeypatch.setattr(backends, "is_trusted", lambda run, name, *_: asked.append(name) or True)
-    monkeypatch.setitem(backends._registry, "triton", backends._registry["triton"]._replace(run=lambda call: call.q))
-    bias, asked = linear_bias([0.5], 9, torch.device("cpu"), torch.float32), []
+@pytest.mark.parametrize(("capability", "expected"), [((9, 0), "triton"), ((8, 6), "triton"), ((7, 5), "sdpa")])
+def test_auto_takes_it_on_gpus_whose_tensor_cores_it_can_use(monkeypatch, capability, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(backends, "is_trusted", lambda *_: True)
+    for name, backend in backends._registry.items():
+        monkeypatch.setitem(backends._registry, name, backend._replace(run=lambda call, name=name: name))
     with FakeTensorMode():
-        q = torch.empty(1, 1, 9, 64, device="cuda", dtype=torch.bfloat16)
-    assert backends.run_backend(Call(q, q, q, bias), "auto") is q
-    assert asked == ["triton"]
+        q = torch.empty(1, 1, 512, 64, device="cuda", dtype=torch.float16)
+    monkeypatch.setattr(flex, "has_values", lambda x: True)
+    bias = linear_bias([0.5], 512, torch.device("cpu"), torch.float32)
+    assert backends.run_backend(Call(q, q, q, bias), "auto") == expected
+
+
+def test_under_autocast_the_check_takes_the_dtype_that_will_run():
+    call, _ = Problem(keys=20).build()
+    with torch.autocast("cpu", torch.float16):
+        assert trial.Setting.of("triton", call).dtype == torch.float16
+
+
+def test_the_check_notices_a_wrong_gradient_of_the_multiplier(monkeypatch):
+    monkeypatch.setattr(trial, "_verdicts", {})
+    setting = trial.Setting.of("native", Problem(keys=20, multipliers=(1, 2)).build()[0])
+
+    def faulty(call):
+        halved = (call.multiplier + call.multiplier.detach()) / 2
+        return fused.native_attention(call._replace(bias=replace(call.bias, multiplier=halved)))
+
+    assert trial.is_trusted(fused.native_attention, *setting)
+    with pytest.warns(UserWarning, match="differs from the reference"):
+        assert not trial.is_trusted(faulty, *setting._replace(backend="faulty"))
+
+
+@needs_interpreter
+@pytest.mark.parametrize(
+    "problem",
+    [
+        Problem(2, 1, 2, keys=2500, queries=1, seed=1),
+        Problem(kind="decay", keys=2200, queries=16, padded=0.2, multipliers=(0.01, 0.1)),
+        Problem(kind="table", keys=2600, queries=3, window=2300),
+        Problem(kind="none", keys=3000, queries=5, documents=0.002, size=24),
+    ],
+    ids=lambda problem: problem.kind,
+)
+def test_few_queries_share_a_long_cache_among_programs(monkeypatch, problem):
+    from alibi_plugin.kernels.triton import launch
+
+    def counted(kernel, like, programs, *given, real=launch._launch, **options):
+        launched[kernel.__name__] = programs
+        real(kernel, like, programs, *given, **options)
+
+    launched = {}
+    monkeypatch.setattr(launch, "_launch", counted)
+    problem.check("triton")
+    assert launched["attend"] >= 4 and "merge_parts" in launched
+
+
+@needs_interpreter
+@pytest.mark.parametrize("spoilt", [1, 2], ids=["key", "value"])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_distant_nan_or_infinity_is_not_skipped(spoilt, value):
+    inputs = [x.detach() for x in random_qkv(1, 2, 900, 16, queries=20)]
+    inputs[spoilt][0, 1, 3] = value
+    out = alibi_attention(*inputs, [0.5, 0.5], backend="triton")
+    assert out[0, 0].isfinite().all() and not out[0, 1].isfinite().any()
 
 
 @needs_triton
@@ -91,23 +146,4 @@ def test_the_host_never_reads_a_tensors_values(monkeypatch, kind):
     inputs = fused.kernel_inputs(problem.build()[0]._replace(dropout=0.1), "triton")
     results = operators._forward(*inputs)
     operators._backward(*inputs, *results, results[0], True, True)
-    assert launched == ["attend", "differentiate_queries", "differentiate_keys"]
-
-
-@pytest.mark.slow
-@needs_triton
-@pytest.mark.parametrize(
-    ("capability", "cases"),
-    [
-        (80, "bfloat16:64:0 float16:128:2 float32:64:4 float16:64:6 bfloat16:256:0"),
-        (90, "float16:64:0 bfloat16:128:0 bfloat16:64:4 float32:32:5 bfloat16:128:7"),
-    ],
-)
-def test_it_compiles_within_shared_memory_and_without_spills(monkeypatch, tmp_path, capability, cases):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    printed = run("python", ROOT / "tests/support/compile_triton.py", capability, cases)
-    kernels = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
-    assert len(kernels) == 3 * len(cases.split())
-    spilt = 0 if TRITON >= (3, 7) else 24  # bytes; the older compiler needs a few more registers at head size 128
-    assert [each for each in kernels if each["stack"] > spilt or each["shared"] > SMALLEST_SHARED_MEMORY] == []
-    assert {each["products"] for each in kernels[:3]} == {"wgmma" if capability == 90 else "mma.sync"}
+    assert launched == ["measure_keys"] * (kind != "table") + ["attend", "differentiate_queries", "differentiate_keys"]

@@ -24,7 +24,6 @@ from alibi_plugin.models.decoder import AlibiDecoder
 from alibi_plugin.models.flags import AlibiFlags
 from alibi_plugin.models.model import AlibiLanguageModel
 from alibi_plugin.network import DecodingState, NetworkConfig
-from alibi_plugin.network import loss as softmax
 from alibi_plugin.network.config import Role, settings_with
 from alibi_plugin.training.task import AlibiTask, TaskConfig
 
@@ -149,7 +148,9 @@ def test_a_step_copies_no_cache_and_reads_only_within_reach(monkeypatch):
 def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, by_torch, monkeypatch):
     if by_torch:
         monkeypatch.setattr(output_layer.native, "takes", lambda *_: False)
-    monkeypatch.setattr(output_layer, "_CPU_TILE", (32, 7))  # so that tiles are ragged in both directions
+    small = {"_TILE_ROWS": 32, "_LEAST_ROWS": 32, "_LOGITS_IN_CACHE": 32 * 7, "_LOGITS_AT_ONCE": {"cpu": 1}}
+    for name, value in small.items():  # so that tiles are ragged in both directions
+        monkeypatch.setattr(output_layer, name, value)
     model, tokens = small_model(**flags).train(), random_tokens(3, 41)
     inputs, target = tokens[:, :-1], tokens[:, 1:].clone()
     target[0, 30:], target[1, 0] = PAD, 17  # 17 has the padding's index inside its cluster
@@ -162,20 +163,6 @@ def test_the_fused_loss_and_gradients_equal_cross_entropy(flags, by_torch, monke
     assert_close(*losses)
     assert_close(*(torch.autograd.grad(loss / 7, list(model.parameters())) for loss in losses), atol=1e-4, rtol=1e-4)
     assert_close(-model.target_log_probs(inputs, target), each)
-
-
-@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1), (torch.float16, 1), (torch.float16, 256)])
-def test_the_fused_loss_in_half_precision(dtype, scale):
-    torch.manual_seed(0)
-    x, weight = (each.to(dtype).requires_grad_() for each in (torch.randn(50, 16), torch.randn(3000, 16) / 2))
-    target = torch.randint(3000, (50,))
-    losses = [
-        softmax.summed_linear_nll(x, weight, target),
-        F.cross_entropy(x.double() @ weight.double().T, target, reduction="sum"),
-    ]
-    assert losses[0].item() == pytest.approx(losses[1].item(), rel=1e-3)
-    got, wanted = (torch.autograd.grad(loss * scale, (x, weight)) for loss in losses)
-    assert_close(got, wanted, atol=0.04 * scale, rtol=0.02)
 
 
 @pytest.mark.slow

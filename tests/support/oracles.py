@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from alibi_plugin.attention import alibi_attention
+from alibi_plugin.network.loss import summed_linear_nll
 
 
 def paper_slopes(heads):
@@ -111,3 +112,21 @@ def cache_mixture(features, ordinary, tokens, sharpness, share, length):
         votes = _votes(keys, sharpness, length, query).softmax(0)
         rows.append(((1 - share) * ordinary[query]).index_add(0, tokens[1 : query + 1], share * votes))
     return torch.stack(rows)
+
+
+def assert_loss_matches_float64(dtype, device, scale, copies):
+    """The fused loss, with and without gradients. `copies` adds a probability to each target's."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(rows, 16, generator=generator) * size for rows, size in ((300, 1), (3001, 0.5)))
+    leaves = [each.to(device, dtype).requires_grad_() for each in (x, weight)]
+    target, copied = (
+        torch.randint(3001, (300,), generator=generator).to(device),
+        torch.linspace(-16, -4, 300).to(device),
+    )
+    nll = torch.nn.functional.cross_entropy(leaves[0].double() @ leaves[1].double().T, target, reduction="none")
+    wanted = -torch.logaddexp(-nll, copied.double()).sum() if copies else nll.sum()
+    given = *leaves, target, copied if copies else None
+    for loss in (torch.no_grad(summed_linear_nll)(*given), summed_linear_nll(*given)):
+        assert_close(loss.double(), wanted, atol=0, rtol=1e-3)
+    gradients = (torch.autograd.grad(each * scale, leaves) for each in (loss, wanted))
+    assert_close(*gradients, atol=0.04 * scale, rtol=0.02)

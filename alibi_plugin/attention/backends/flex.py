@@ -12,7 +12,7 @@ from torch.nn.attention import flex_attention as flex
 from alibi_plugin.attention.bias import DecayBias, DistanceBias
 from alibi_plugin.attention.call import Call
 from alibi_plugin.attention.reach import head_spans
-from alibi_plugin.kernels.common import has_values
+from alibi_plugin.kernels.common import gpu_generation, has_values
 
 BLOCK = 128
 _COMPILATIONS = 64  # each dtype, mask and head size takes one, and torch allows 8
@@ -34,7 +34,8 @@ def flex_obstacle(call: Call) -> str | None:
 
 def flex_pays(call: Call) -> bool:
     q = call.q
-    suits = q.is_cuda and q.dtype in (torch.float16, torch.bfloat16) and q.size(2) > BLOCK
+    has_tensor_cores = q.is_cuda and gpu_generation(q.device) >= 8  # for Triton, which this is compiled to
+    suits = has_tensor_cores and q.dtype in (torch.float16, torch.bfloat16) and q.size(2) > BLOCK
     return suits and has_values(q) and not call.learns_bias and not call.is_plain
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from alibi_plugin.attention.bias import DecayBias
 from alibi_plugin.attention.call import Call
+from alibi_plugin.kernels.common import gpu_generation
 from alibi_plugin.kernels.native import library
 from alibi_plugin.kernels.operators import DTYPES, Inputs, Results, run_operator
 
@@ -49,7 +50,8 @@ def triton_obstacle(call: Call) -> str | None:
 
 
 def triton_pays(call: Call) -> bool:
-    return call.q.is_cuda and not call.is_plain  # that is what FlashAttention was tuned for
+    """FlashAttention was tuned for a plain call, and before the A100 Triton's products can't use tensor cores."""
+    return call.q.is_cuda and gpu_generation(call.q.device) >= 8 and not call.is_plain
 
 
 def fused_obstacle(call: Call) -> str | None:
@@ -64,14 +66,14 @@ def fused_obstacle(call: Call) -> str | None:
 
 def fused_attention(call: Call, kernel: str) -> Results:
     out, *others = run_operator(kernel_inputs(call, kernel))
-    return Results(out.to(_dtype(call)), *others)
+    return Results(out.to(working_dtype(call)), *others)
 
 
 def kernel_inputs(call: Call, kernel: str) -> Inputs:
     q, k, v = call[:3]
     (batch, heads, time, size), multiplier = q.shape, call.multiplier
     # A bias's gradient sums terms that nearly cancel, and would suffer from a rounded output.
-    dtype = torch.float32 if kernel == "native" and call.learns_bias else _dtype(call)
+    dtype = torch.float32 if kernel == "native" and call.learns_bias else working_dtype(call)
     if multiplier is not None:
         q, multiplier = q * multiplier[..., None], multiplier.float().expand(batch, heads, time)
     q, k, v = (x.to(dtype) for x in (q, k, v))
@@ -93,7 +95,7 @@ def kernel_inputs(call: Call, kernel: str) -> Inputs:
     return Inputs(*tensors, kind, call.span, float(scale), float(call.dropout), kernel)
 
 
-def _dtype(call: Call) -> torch.dtype:
+def working_dtype(call: Call) -> torch.dtype:
     device = call.q.device.type
     autocasts = device in ("cpu", "cuda") and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocasts else call.q.dtype

@@ -20,9 +20,9 @@ def sdpa_attention(call: Call) -> Tensor:
     if call.scale is not None and call.scale <= 0:  # torch takes its square root
         call = call._replace(q=call.q * call.scale, scale=1.0)
     q, k, v = call[:3]
-    if call.is_plain and not (call.dropout and q.is_cpu):  # for which the CPU's kernel builds every score
-        grouped = k.size(1) < q.size(1)
-        return _kernel(call, q, k, v, None, is_causal=True, enable_gqa=grouped)
+    if call.is_plain and _has_linear_kernel(call):
+        # Not `enable_gqa`, which on a GPU builds every score unless FlashAttention can take the call.
+        return _kernel(call, q, call.for_each_head(k), call.for_each_head(v), None, is_causal=True)
     (batch, heads, time, _), keys = q.shape, k.size(2)
     span = keys if call.prefix else max(head_spans(call))
     most_rows, most_scores = _CPU_LIMITS if q.is_cpu else _GPU_LIMITS
@@ -35,6 +35,13 @@ def sdpa_attention(call: Call) -> Tensor:
         block = (call, queries, slice(max(0, first - span + 1), max(queries.stop, min(keys, call.prefix))), shared)
         pieces.append(checkpoint(_rows, *block, use_reentrant=False) if recompute else _rows(*block))
     return torch.cat(pieces, dim=2)
+
+
+def _has_linear_kernel(call: Call) -> bool:
+    """Whether torch would do the call without building every score."""
+    if call.q.is_cpu:
+        return not call.dropout
+    return call.q.dtype != torch.float64 and call.q.size(3) % 8 == 0
 
 
 def _shared_mask(call: Call, rows: int, span: int) -> Tensor | None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 
+from alibi_plugin.attention.backends.fused import working_dtype
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, geometric_slopes, linear_bias
 from alibi_plugin.attention.call import Call
@@ -19,6 +20,7 @@ from alibi_plugin.kernels.common import constant_when_compiled, retried
 _LENGTH = 709
 _WINDOW = 579  # so that skipped, partial and full blocks all occur, and the reach is used
 _FEW_QUERIES = 16
+_LONGER_CACHE = 4  # times as many keys for few queries, so that several programs share them
 _DROPOUT = 1e-12  # its code runs, and drops nothing
 _TOLERANCE = 0.03  # of the largest value; a misplaced bias or block is far beyond it
 
@@ -50,7 +52,8 @@ class Setting(NamedTuple):
         q, masks = call.q, (call.multiplier is not None, call.padding is not None, call.documents is not None)
         sizes = int(q.size(1)), int(call.k.size(1)), int(q.size(3))
         variant = bool(call.span < call.k.size(2)), bool(q.size(2) <= _FEW_QUERIES), call.dropout > 0
-        return cls(backend, q.device, q.dtype, *sizes, call.kind, *masks, *variant, call.trains, call.learns_bias)
+        learning = call.trains, call.learns_bias
+        return cls(backend, q.device, working_dtype(call), *sizes, call.kind, *masks, *variant, *learning)
 
 
 _verdicts: dict[Setting, bool] = {}
@@ -85,27 +88,36 @@ def _own_random_numbers(device: torch.device) -> AbstractContextManager[None]:
 
 def _small_call(setting: Setting) -> tuple[Call, list[Tensor]]:
     """With the tensors that need a gradient."""
-    generator = torch.Generator().manual_seed(0)
+    generator, stretch = torch.Generator().manual_seed(0), _LONGER_CACHE if setting.decodes else 1
+    length, window = _LENGTH * stretch, _WINDOW * stretch if setting.windowed else None
     q, k, v = (
-        torch.randn(2, heads, _LENGTH, setting.head_size, generator=generator).to(setting.device, setting.dtype)
+        torch.randn(2, heads, length, setting.head_size, generator=generator).to(setting.device, setting.dtype)
         for heads in (setting.heads, setting.key_heads, setting.key_heads)
     )
     q = q[:, :, -_FEW_QUERIES:] if setting.decodes else q
-    places = torch.arange(_LENGTH, device=q.device).expand(2, -1)
-    linear = linear_bias(geometric_slopes(setting.heads), _LENGTH, q.device, q.dtype)
-    factors = torch.ones(setting.heads, 1, device=q.device, requires_grad=setting.learns_bias)
-    table = linear.table * factors
-    multiplier = (0.5 + places[:, None, -q.size(2) :] / _LENGTH).expand(q.shape[:3]) if setting.multiplied else None
-    biases: dict[str, Bias] = {
-        "slope": DistanceBias(table, linear.slopes, multiplier),
-        "table": DistanceBias(table, None, multiplier),
-        "decay": DecayBias(table.double().expand(2, -1, -1), multiplier),
-    }
     q, k, v = (x.requires_grad_(setting.trains) for x in (q, k, v))
+    places = torch.arange(length, device=q.device).expand(2, -1)
     padding, documents = places % 7 == 3 if setting.padded else None, (places > 70).long() if setting.packed else None
-    window, dropout = _WINDOW if setting.windowed else None, _DROPOUT * setting.drops
-    call = Call(q, k, v, biases.get(setting.kind), window, padding, dropout, documents=documents)
-    return call, [x for x in (q, k, v, factors) if x.requires_grad]
+    bias, learned = _small_bias(setting, places, q.size(2))
+    call = Call(q, k, v, bias, window, padding, _DROPOUT * setting.drops, documents=documents)
+    return call, [x for x in (q, k, v, *learned) if x.requires_grad]
+
+
+def _small_bias(setting: Setting, places: Tensor, queries: int) -> tuple[Bias | None, list[Tensor]]:
+    """With the tensors that it may learn."""
+    linear = linear_bias(geometric_slopes(setting.heads), places.size(1), places.device, setting.dtype)
+    factors = linear.table.new_ones(setting.heads, 1, requires_grad=setting.learns_bias)
+    multiplier = (0.5 + places[:, None, -queries:] / places.size(1)).repeat(1, setting.heads, 1)
+    table, given = (
+        linear.table * factors,
+        multiplier.requires_grad_(setting.learns_bias) if setting.multiplied else None,
+    )
+    biases: dict[str, Bias] = {
+        "slope": DistanceBias(table, linear.slopes, given),
+        "table": DistanceBias(table, None, given),
+        "decay": DecayBias(table.double().expand(2, -1, -1), given),
+    }
+    return biases.get(setting.kind), [factors] if given is None else [factors, given]
 
 
 def _compare_with_reference(run: Callable[[Call], Tensor], call: Call, leaves: list[Tensor]) -> None:

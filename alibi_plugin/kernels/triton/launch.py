@@ -9,111 +9,104 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from alibi_plugin.kernels.common import largest_key_norm, retried
+from alibi_plugin.kernels.common import retried
 from alibi_plugin.kernels.operators import KINDS, Gradients, Inputs, Results
-from alibi_plugin.kernels.triton.backward import differentiate_keys, differentiate_queries
-from alibi_plugin.kernels.triton.forward import attend
+from alibi_plugin.kernels.triton.arguments import Arguments, Line, Rows, encoded
+from alibi_plugin.kernels.triton.backward import STRETCH, differentiate_keys, differentiate_queries
+from alibi_plugin.kernels.triton.blocks import FEW_QUERIES, Blocks, count_parts, padded_size, plan_for
+from alibi_plugin.kernels.triton.forward import REACH_ABOVE, attend, measure_keys, merge_parts
 
-REACH_ABOVE = 512  # keys; up to here, measuring them would take longer than reading them all
-
-
-class View(NamedTuple):
-    data: Tensor
-    batch: int
-    head: int
-    row: int
+_MEASURED_AT_ONCE = 2**13  # numbers of the keys, by one program
 
 
-class Arguments(NamedTuple):
-    """Those in capitals, and which views are None, are fixed when a kernel is compiled."""
+class Parts(NamedTuple):
+    """Unnormalised results over some of the keys, in float32. Each part has FEW_QUERIES rows."""
 
-    q: View
-    k: View
-    v: View
-    bias: View | None
-    multiplier: View | None
-    starts: View | None
-    padding: View | None
-    key_norm: View | None
-    seed: View | None
-    batch: int
-    heads: int
-    group: int  # heads to a key head
-    queries: int
-    keys: int
-    window: int
-    scale: float
-    boost: float  # of the weights that dropout keeps
-    drop_below: int
-    KIND: Any
-    SIZE: Any
-    WIDTH: Any  # the size as a power of two
-    NARROWED: Any  # by a window or documents
-    PRECISION: Any
+    out: Any
+    peaks: Any
+    totals: Any
+    number: int  # of parts, encoded
+    LAST: Any  # see `_views`
 
 
 def forward(inputs: Inputs, results: Results) -> None:
-    key_norm = lowest_levels = None
-    if inputs.kind in ("slope", "decay") and inputs.window > REACH_ABOVE:
-        key_norm = largest_key_norm(inputs.k, inputs.v)[..., None] if inputs.key_norm is None else inputs.key_norm
-    if key_norm is not None and inputs.kind == "decay" and inputs.bias is not None:
-        lowest_levels = inputs.bias.cummin(2).values
-    blocks = _blocks(inputs)
-    call = _arguments(inputs._replace(key_norm=key_norm))
-    _launch(attend, inputs.q, blocks["QUERIES"], call, _views(results), _view(lowest_levels), **blocks)
+    q, call, views, blocks = inputs.q, _arguments(inputs), _views(results), plan_for(inputs).forward
+    reach = map(_view, _for_the_reach(inputs, call))
+    if q.size(2) > FEW_QUERIES:
+        _launch(attend, q, triton.cdiv(q.size(2), blocks.rows), call, views, *reach, None, **_options(blocks))
+        return
+    count = count_parts(inputs)
+    parts = _parts(q, count)
+    _launch(attend, q, count, call, views, *reach, parts, **_options(blocks))
+    if count > 1:
+        _launch(merge_parts, q, 1, call, views, parts, QUERIES=blocks.rows)
 
 
 def backward(inputs: Inputs, results: Results, grad_out: Tensor, grads: Gradients) -> None:
-    blocks, means = _blocks(inputs), torch.empty_like(results.log_sums)
-    shared = (_arguments(inputs._replace(key_norm=None)), _views(results), _view(grad_out), _views(grads), _view(means))
-    retried(lambda: _launch(differentiate_queries, inputs.q, blocks["QUERIES"], *shared, **blocks))
-    ends = _ends_of_use(results.firsts, inputs.k.size(2), blocks["KEYS"])
-    retried(lambda: _launch(differentiate_keys, grads.grad_k, blocks["KEYS"], *shared, _view(ends), **blocks))
+    plan, q, keys = plan_for(inputs), inputs.q, inputs.k.size(2)
+    means = torch.empty_like(results.log_sums)
+    ends = results.firsts.new_zeros(*q.shape[:2], triton.cdiv(keys, STRETCH.value))
+    given = (_arguments(inputs), _views(results), _view(grad_out), _views(grads), _view(means), _view(ends))
+    for kernel, rows, blocks, options in (
+        (differentiate_queries, q.size(2), plan.grad_queries, _options(plan.grad_queries)),
+        (differentiate_keys, keys, plan.grad_keys, _options(plan.grad_keys, turned=True)),
+    ):
+        retried(functools.partial(_launch, kernel, q, triton.cdiv(rows, blocks.rows), *given, **options))
 
 
-def _launch(kernel: Any, like: Tensor, rows: int, *arguments: Any, **blocks: int) -> None:
-    """One program for each `rows` rows of each head."""
+def _options(blocks: Blocks, turned: bool = False) -> dict[str, int]:
+    queries, keys = (blocks.columns, blocks.rows) if turned else (blocks.rows, blocks.columns)
+    return {"QUERIES": queries, "KEYS": keys, "num_warps": blocks.num_warps, "num_stages": blocks.num_stages}
+
+
+def _launch(kernel: Any, like: Tensor, programs: int, *arguments: Any, **options: int) -> None:
+    """That many programs for each head of `like`."""
     with torch.cuda.device_of(like):
-        kernel[(like.size(0) * like.size(1) * triton.cdiv(like.size(2), rows),)](*arguments, **blocks)
+        kernel[(like.size(0) * like.size(1) * programs,)](*arguments, **options)
 
 
-def _blocks(inputs: Inputs) -> dict[str, int]:
-    """Sizes that fit the registers, and the 99 KB of shared memory that the smallest current GPUs have."""
-    extras = inputs.kind in ("decay", "table") or inputs.padding is not None or inputs.dropout > 0
-    load = _width(inputs) * (1 + extras) * (1 + (inputs.multiplier is not None))
-    if inputs.q.dtype == torch.float32:
-        queries, keys, warps = 16, 16, 4 if _width(inputs) <= 64 else 8
-    else:
-        queries, keys, warps = (64, 32, 4) if load <= 128 else (32, 32, 8)
-    queries = 16 if inputs.q.size(2) <= 16 else queries
-    stages = 1 if _width(inputs) * inputs.q.element_size() > 512 else 2
-    return {"QUERIES": queries, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+def _for_the_reach(inputs: Inputs, call: Arguments) -> tuple[Tensor | None, Tensor | None]:
+    """(B, G, 1) largest norms of keys and, for a decay, its (B, H, S) lowest levels so far."""
+    if inputs.bias is None or inputs.kind == "table":
+        return None, None
+    k, levels = inputs.k, inputs.bias if inputs.kind == "decay" else None
+    if inputs.window <= REACH_ABOVE.value:  # they are not read, but None would need another compilation
+        return k.new_empty(1, 1, 1, dtype=torch.float32), levels
+    if (key_norm := inputs.key_norm) is None:
+        key_norm, rows = k.new_zeros(*k.shape[:2], 1, dtype=torch.float32), _MEASURED_AT_ONCE // padded_size(k)
+        _launch(measure_keys, k, triton.cdiv(k.size(2), rows), call, _view(key_norm), KEYS=rows)
+    return key_norm, None if levels is None else levels.cummin(2).values
 
 
-def _ends_of_use(firsts: Tensor, keys: int, block: int) -> Tensor:
-    """(B, H, key blocks): for each, the first query from which on all begin after it."""
-    earliest_from_here = firsts.flip(2).cummin(2).values.flip(2)
-    block_ends = torch.arange(block, keys + block, block, dtype=torch.int32, device=firsts.device)
-    return torch.searchsorted(earliest_from_here, block_ends.repeat(*firsts.shape[:2], 1), out_int32=True)
+def _parts(q: Tensor, count: int) -> Parts:
+    rows = (*q.shape[:2], count * FEW_QUERIES)
+    out, peaks, totals = (q.new_empty(shape, dtype=torch.float32) for shape in ((*rows, q.size(3)), rows, rows))
+    return Parts(_view(out), _view(peaks), _view(totals), encoded(count), tl.constexpr(0))
 
 
 def _arguments(inputs: Inputs) -> Arguments:
     (batch, heads, queries, size), (_, key_heads, keys, _) = inputs.q.shape, inputs.k.shape
-    views: list[Any] = [_view(getattr(inputs, name)) for name in Arguments._fields[: Arguments._fields.index("batch")]]
-    numbers = [batch, heads, heads // key_heads, queries, keys, inputs.window, inputs.scale]
-    dropout = [1 / (1 - inputs.dropout), int(inputs.dropout * 2**32)]
+    drop_below = 2**32 + int(inputs.dropout * 2**32)  # so that every rate gives a 64-bit number
+    changing = map(encoded, (batch, queries, keys, inputs.window, drop_below))
+    numbers = heads, heads // key_heads, inputs.scale, 1 / (1 - inputs.dropout)
+    # Only numbers of 4 bytes or more can be loaded ahead of their use.
+    padding = None if inputs.padding is None else inputs.padding[:, :1].int().expand(-1, heads, -1)
+    tensors = inputs.q, inputs.k, inputs.v, inputs.bias, inputs.multiplier, inputs.starts, padding, inputs.seed
     narrowed = inputs.window < keys or inputs.starts is not None
-    precision = "tf32x3" if inputs.q.dtype == torch.float32 else "tf32"  # three products give float32's precision
-    fixed = map(tl.constexpr, (KINDS.index(inputs.kind), size, _width(inputs), narrowed, precision))
-    return Arguments._make([*views, *numbers, *dropout, *fixed])
+    fixed = KINDS.index(inputs.kind), size, padded_size(inputs.q), narrowed, _precision(inputs.q.dtype)
+    return Arguments._make([*changing, *numbers, *map(_view, tensors), *map(tl.constexpr, fixed)])
 
 
-def _width(inputs: Inputs) -> int:
-    return max(16, triton.next_power_of_2(inputs.q.size(3)))
+def _precision(dtype: torch.dtype) -> str:
+    """Three products on tensor cores give float32's precision, but AMD's have no such mode. Half types ignore it."""
+    return "tf32x3" if dtype == torch.float32 and not torch.version.hip else "ieee"
 
 
-def _view(x: Tensor | None) -> View | None:
-    return None if x is None else View(x.view(torch.uint8) if x.dtype == torch.bool else x, *x.stride()[:3])
+def _view(x: Tensor | None) -> Rows | Line | None:
+    if x is None or x.dim() == 4:
+        return None if x is None else Rows(x, *x.stride()[:3])
+    x = x if x.stride(2) == 1 or x.size(2) == 1 else x.contiguous()  # never a result, which is made so
+    return Line(x, encoded(x.stride(0)), encoded(x.stride(1)))
 
 
 def _views(tensors: Any) -> Any:
