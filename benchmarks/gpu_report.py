@@ -34,25 +34,15 @@ def gpu_bytes() -> int:
 
 def steps(device: str, junit: Path, memory: int) -> list[Step]:
     workers = str(max(1, min(8, cores() // 2, memory // _BYTES_A_WORKER)))
-    tests = [
-        "-m",
-        "pytest",
-        "tests/end_to_end/test_gpu.py",
-        "-q",
-        "-n",
-        workers,
-        "--dist",
-        "worksteal",
-        f"--junitxml={junit}",
-    ]
-    attention = ["benchmarks/attention.py", "--device", device, "--dtype"]
+    tests = [*f"-m pytest tests/end_to_end/test_gpu.py -q -n {workers} --dist worksteal".split(), f"--junitxml={junit}"]
+    attention = f"benchmarks/attention.py --device {device} --dtype".split()
     return [
-        Step("doctor", ["-m", "alibi_plugin", "doctor"], 2.5),
-        Step("tests", tests, 8),
-        Step("attention in bfloat16", [*attention, "bfloat16"], 2),
-        Step("attention in float16", [*attention, "float16", "--backend", "triton"], 1),
+        Step("doctor", ["-m", "alibi_plugin", "doctor"], 1.5),
+        Step("tests", tests, 7),
+        Step("attention in bfloat16, beside FlexAttention", [*attention, "bfloat16", "--flex"], 4),
+        Step("attention in float16 at head size 128", [*attention, "float16", "--head-size", "128"], 1.5),
+        Step("a recipe", ["benchmarks/language_model.py", "--device", device, "--recipe"], 4),
         Step("variants", ["benchmarks/variants.py", "--device", device], 1),
-        Step("language model", ["benchmarks/language_model.py", "--device", device, "--briefly"], 3),
     ]
 
 

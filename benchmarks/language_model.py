@@ -1,6 +1,7 @@
 """Training and scoring through the real commands, against stock `transformer_lm` without the plugin.
 
 The model has 4 layers × 256, 8 heads and 33,280 tied words. The text is generated.
+With --recipe it only trains, at the sizes of examples/bookcorpus.sh: 16 layers × 1,024.
 """
 
 import argparse
@@ -17,22 +18,28 @@ from pathlib import Path
 from commands import Finished, run, write_zipf_text
 
 LAYERS, WIDTH, FEED_FORWARD, WORDS, LENGTH, BATCH = 4, 256, 1024, 33_280, 512, 4096
+RECIPE_LAYERS, RECIPE_WIDTH, RECIPE_BATCH = 16, 1024, 9216
 SIZES = f"--decoder-layers {LAYERS} --decoder-embed-dim {WIDTH} --decoder-ffn-embed-dim {FEED_FORWARD}"
 STOCK = f"--decoder-input-dim {WIDTH} --decoder-output-dim {WIDTH} --decoder-normalize-before"
+STOCK_RECIPE = f"--arch transformer_lm_big --decoder-layers {RECIPE_LAYERS} --decoder-attention-heads 8"
 OURS = "--user-dir alibi_plugin"
 TIED = "--share-decoder-input-output-embed"
 ADAPTIVE = "--adaptive-input-cutoff 2500,7500 --adaptive-softmax-cutoff 2500,7500"  # the paper's shares of the words
+STOCK_ADAPTIVE = "--criterion adaptive_loss --ddp-backend legacy_ddp"
 RUNS = {
-    "stock": f"--arch transformer_lm {STOCK} {TIED} --criterion cross_entropy",
-    "ours": f"--arch transformer_lm_alibi {OURS} {TIED}",
-    "stock-paper": f"--arch transformer_lm_wiki103 {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
-    "ours-paper": f"--arch transformer_lm_alibi_wiki103 {OURS} {ADAPTIVE}",
+    "stock": f"--arch transformer_lm {SIZES} {STOCK} {TIED}",
+    "ours": f"--arch transformer_lm_alibi {SIZES} {OURS} {TIED}",
+    "stock-paper": f"--arch transformer_lm_wiki103 {SIZES} {ADAPTIVE} {STOCK_ADAPTIVE}",
+    "ours-paper": f"--arch transformer_lm_alibi_wiki103 {SIZES} {OURS} {ADAPTIVE}",
+    "stock-recipe": f"{STOCK_RECIPE} {TIED} --no-save",
+    "ours-recipe": f"--arch transformer_lm_alibi_bookcorpus {OURS} --no-save",
 }
 SPLITS = {"short": 64, "stride": LENGTH + 256, "valid": 16_384, "long": 65_536}
 
 LAYER_FLOPS = 2 * (4 * WIDTH**2 + 2 * WIDTH * FEED_FORWARD)  # for one token, without attention's scores
 PASS_FLOPS = LAYERS * LAYER_FLOPS + 2 * WIDTH * WORDS
 ADAPTIVE_PASS_FLOPS = LAYERS * LAYER_FLOPS + 2 * WIDTH * 2500  # without the rare words' clusters
+RECIPE_PASS_FLOPS = RECIPE_LAYERS * 24 * RECIPE_WIDTH**2 + 2 * RECIPE_WIDTH * WORDS
 STRIDE_FLOPS = LENGTH * ((LAYERS - 1) * LAYER_FLOPS + 4 * WIDTH**2)
 
 
@@ -71,20 +78,21 @@ class Bench:
             for suffix in (".bin", ".idx"):
                 shutil.move(self.folder / name / f"valid{suffix}", self.folder / "data" / f"{name}{suffix}")
 
-    def train(self, name: str) -> Measured:
-        updates = 7 if self.device == "cpu" else 200
+    def train(self, name: str, batch: int = BATCH) -> Measured:
+        updates = 7 if self.device == "cpu" else 60
         shutil.rmtree(self.folder / name, ignore_errors=True)
         finished = run(
             "fairseq-train",
             self.folder / "data",
-            f"--task language_modeling {RUNS[name]} {SIZES} --tokens-per-sample {LENGTH} --max-tokens {BATCH}",
-            f"--optimizer adam --lr 1e-3 --max-update {updates} --disable-validation --no-save-optimizer-state",
+            f"--task language_modeling {RUNS[name]} --tokens-per-sample {LENGTH} --max-tokens {batch}",
+            f"--optimizer adam --lr 1e-4 --max-update {updates} --disable-validation --no-save-optimizer-state",
             f"--num-workers 0 --log-format json --log-interval 1 --distributed-world-size 1 {self._stock_device()}",
             "--save-dir",
             self.folder / name,
         )
-        steps = [json.loads(line) for line in re.findall(r"train_inner \| (.*)", finished.output)][2:]
-        speed = statistics.median(float(step["wps"]) for step in steps)
+        steps = [json.loads(line) for line in re.findall(r"train_inner \| (.*)", finished.output)]
+        check(float(steps[-1]["loss"]) < float(steps[0]["loss"]), f"the loss of {name} did not fall")
+        speed = statistics.median(float(step["wps"]) for step in steps[2:])
         return Measured(speed, finished.peak_bytes, float(steps[-1]["loss"]) * math.log(2))
 
     def stock_score(self, name: str, split: str, length: int, flags: str = "") -> Measured:
@@ -136,14 +144,20 @@ def check(condition: bool, problem: str) -> None:
         raise SystemExit(f"wrong result: {problem}")
 
 
+def race_training(bench: Bench, work: str, suffix: str, flops: int, batch: int = BATCH) -> None:
+    stock, ours = bench.race(lambda: bench.train(f"stock{suffix}", batch), lambda: bench.train(f"ours{suffix}", batch))
+    check(math.isclose(stock.loss, ours.loss, rel_tol=0.1), f"losses {stock.loss} and {ours.loss} in training")
+    bench.rows.append((work, stock, ours, 3 * flops))
+
+
 def measure_training(bench: Bench) -> None:
-    for work, suffix, flops in (
-        ("train", "", PASS_FLOPS),
-        ("train, paper's shape", "-paper", ADAPTIVE_PASS_FLOPS),
-    ):
-        stock, ours = bench.race(lambda: bench.train(f"stock{suffix}"), lambda: bench.train(f"ours{suffix}"))  # noqa: B023
-        check(math.isclose(stock.loss, ours.loss, rel_tol=0.1), f"losses {stock.loss} and {ours.loss} in training")
-        bench.rows.append((work, stock, ours, 3 * flops))
+    race_training(bench, "train", "", PASS_FLOPS)
+    race_training(bench, "train, paper's shape", "-paper", ADAPTIVE_PASS_FLOPS)
+
+
+def measure_recipe(bench: Bench) -> None:
+    batch = RECIPE_BATCH if bench.device == "cuda" else LENGTH
+    race_training(bench, "train as bookcorpus.sh", "-recipe", RECIPE_PASS_FLOPS, batch)
 
 
 def measure_scoring(bench: Bench) -> None:
@@ -219,15 +233,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"), help="cuda runs both sides in float16")
     parser.add_argument("--rounds", type=int, default=1, help="each side keeps its best")
-    parser.add_argument("--briefly", action="store_true", help="only training")
+    parser.add_argument("--recipe", action="store_true", help="only train, a model of 236M parameters")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(Path(scratch), args.device, args.rounds)
-        bench.prepare({} if args.briefly else SPLITS)
-        for measure in [
-            measure_training,
-            *[measure_scoring, measure_stride_one, measure_one_window] * (not args.briefly),
-        ]:
+        bench.prepare({} if args.recipe else SPLITS)
+        small = [measure_training, measure_scoring, measure_stride_one, measure_one_window]
+        for measure in [measure_recipe] if args.recipe else small:
             measure(bench)
             # Several times, since a shared machine has slow spells.
             bench.peaks.append(float(run("python", Path(__file__).with_name("common.py"), args.device).output))

@@ -18,7 +18,7 @@ from alibi_plugin.kernels import products
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.reporting.tables import print_table
 
-ROUNDS = 2
+ROUNDS = 4  # the first few steps of training wait for the heap to grow
 CONFIG = NetworkConfig(
     49_152,
     decoder_layers=30,

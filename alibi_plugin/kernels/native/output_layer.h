@@ -25,9 +25,11 @@ class CrossEntropy {
     explicit CrossEntropy(const OutputLayer& layer)
         : layer(layer),
           width(layer.width),
+          x_step(width | 16),  // rows a power of two apart would share a few sets of the first cache
           panels(parts(layer.tokens, BLOCK)),
           slabs(parts(layer.words, SLAB)),
           x_lanes(panels * width * BLOCK),
+          x_rows(panels * BLOCK * x_step),
           peaks(slabs * panels * BLOCK),
           sums(slabs * panels * BLOCK),
           picked(layer.tokens, NAN),
@@ -38,7 +40,7 @@ class CrossEntropy {
     bool run() {
         int64_t group = std::max<int64_t>(1, CACHED_FLOATS / (width * BLOCK)), groups = parts(panels, group);
         int64_t slices = parts(width, SLICE);
-        bool done = each(panels, width * BLOCK, [&](int64_t panel, float* rows) { turn_inputs(panel, rows); });
+        bool done = each(panels, 0, [&](int64_t panel, float*) { copy_inputs(panel); });
         done = done && each(slabs * groups, BLOCK * BLOCK, [&](int64_t task, float* tile) {
                    int64_t first = task % groups * group;
                    reduce_slab(task / groups, first, std::min(panels, first + group), tile);
@@ -57,8 +59,8 @@ class CrossEntropy {
     static constexpr int DEPTH = 128;              // features in one product, so that they stay in the first cache
     static constexpr int CACHED_FLOATS = 1 << 16;  // of x in one task, for the second cache
     const OutputLayer& layer;
-    const int64_t width, panels, slabs;  // a panel is a block of tokens
-    Buffer x_lanes, peaks, sums;         // the last two are slabs × tokens, and `sums` counts in units of e^peak
+    const int64_t width, x_step, panels, slabs;  // a panel is a block of tokens
+    Buffer x_lanes, x_rows, peaks, sums;        // the last two are slabs × tokens, and `sums` counts in units of e^peak
     std::vector<float> picked;           // the targets' logits
     std::vector<float> shares;           // what copying leaves of each token's gradients
     Buffer normaliser;
@@ -83,10 +85,11 @@ class CrossEntropy {
                 use(panel * BLOCK + i, j * BLOCK + i);
     }
 
-    void turn_inputs(int64_t panel, float* rows) {
-        float* end = std::copy_n(layer.x + panel * BLOCK * width, tokens_in(panel) * width, rows);
-        std::fill(end, rows + BLOCK * width, 0.f);
-        transpose(rows, width, BLOCK, width, 1, x_lanes + panel * width * BLOCK, BLOCK);
+    void copy_inputs(int64_t panel) {
+        float* rows = x_rows + panel * BLOCK * x_step;
+        for (int i = 0; i < tokens_in(panel); ++i)
+            std::copy_n(layer.x + (panel * BLOCK + i) * width, width, rows + i * x_step);
+        transpose(rows, x_step, BLOCK, width, 1, x_lanes + panel * width * BLOCK, BLOCK);
     }
 
     void reduce_slab(int64_t slab, int64_t first_panel, int64_t end_panel, float* scratch) {
@@ -146,8 +149,8 @@ class CrossEntropy {
                     store(logits, exponential(load(logits) - load(normaliser + panel * BLOCK + i)));
                 }
             with_targets(panel, word, [&](int64_t token, int at) { tile[at] -= shares[token]; });
-            const float* x = layer.x + panel * BLOCK * width;
-            Product{tile, BLOCK, 1, x, width, sum, width, words, tokens_in(panel), int(width), true}.run();
+            const float* x = x_rows + panel * BLOCK * x_step;
+            Product{tile, BLOCK, 1, x, x_step, sum, width, words, tokens_in(panel), int(width), true}.run();
         }
     }
 
