@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -42,6 +43,13 @@ def _has_kernels(capability: tuple[int, int], built: list[str]) -> bool:
     targets = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(built))
     older = [(kind, int(major)) for kind, major, minor in targets if (int(major), int(minor)) <= capability]
     return not targets or any(kind == "compute" or major == capability[0] for kind, major in older)
+
+
+def use_huge_pages() -> None:
+    """Or else each step on a CPU faults in its large tensors page by page. It must precede torch's first tensor."""
+    setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+    if setting.exists() and "[madvise]" in setting.read_text():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 @dataclass(frozen=True)

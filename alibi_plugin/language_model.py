@@ -205,5 +205,8 @@ class LanguageModel:
     def nll(self, inputs: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
         return network_nll(self.network, inputs, target)
 
+    def log_probs(self, inputs: torch.Tensor, last: int) -> torch.Tensor:
+        return self.network.predict(self.network.as_window(inputs), last=last).log_probs()
+
     def release(self) -> None:
         del self.network

@@ -14,6 +14,7 @@ import torch
 from common import machine, peak_flops, seconds
 
 from alibi_plugin.attention.backends.fused import fused_attention
+from alibi_plugin.devices import use_huge_pages
 from alibi_plugin.kernels import products
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.reporting.tables import print_table
@@ -79,6 +80,7 @@ def measure(contenders: dict[str, Work]) -> dict[str, float]:
 
 
 def main() -> None:
+    use_huge_pages()  # as `fairseq-train` and `alibi-lm eval` do
     torch.manual_seed(0)
     network, peaks, rows = Transformer(CONFIG), [peak_flops()], []
     for name, work, length, passes in (("scoring", score, 2048, 1), ("training", train, 512, 3)):

@@ -10,6 +10,13 @@ from torch import Tensor
 from alibi_plugin.attention.bias import Bias, DecayBias, distances
 
 
+class Sink(NamedTuple):
+    """One more key for every query, outside the bias, the masks and the window."""
+
+    scores: Tensor  # (B, H, T) in at least float32, scaled already, and −∞ for a query that does not see it
+    value: Tensor  # (1, G, 1, D)
+
+
 class Call(NamedTuple):
     q: Tensor  # (B, H, T, D)
     k: Tensor  # (B, G, S, D). Each key head serves H / G consecutive heads.
@@ -22,6 +29,7 @@ class Call(NamedTuple):
     prefix: int = 0  # first keys that every query sees, even one that comes before them
     scale: float | None = None  # of q·k; by default 1/√D
     documents: Tensor | None = None  # (B, S) integers that never fall. A query sees only keys with its own.
+    sink: Sink | None = None
 
     @property
     def span(self) -> int:
@@ -31,7 +39,7 @@ class Call(NamedTuple):
     @property
     def is_plain(self) -> bool:
         """Whether it is causal attention over a whole sequence, and nothing more."""
-        unmasked = self.padding is None and self.documents is None and not self.prefix
+        unmasked = self.padding is None and self.documents is None and self.sink is None and not self.prefix
         return self.bias is None and unmasked and self.q.size(2) == self.k.size(2) == self.span
 
     @property
@@ -51,7 +59,7 @@ class Call(NamedTuple):
 
     @property
     def trains(self) -> bool:
-        inputs = self.q.requires_grad or self.k.requires_grad or self.v.requires_grad
+        inputs = any(x.requires_grad for x in (self.q, self.k, self.v, *(self.sink or ())))
         return self.learns_bias or (inputs and torch.is_grad_enabled())
 
     def for_each_head(self, x: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Checkpoint:
 
     @property
     def updates(self) -> int | None:
-        return reading.updates_of(self.state) if self.state.get("optimizer_history") else None
+        return reading.updates_of(self.state) or None
 
     @property
     def lengths(self) -> list[int]:
@@ -206,6 +206,15 @@ def network_with(config: NetworkConfig, model_weights: State, source: object) ->
             raise UserError(f"{source} does not fit --position {config.position} ({cause})")
     network.load_state_dict(weights)
     return network.eval()
+
+
+def save_weights(weights: State, config: NetworkConfig, vocabulary: Vocabulary, path: Path) -> None:
+    """A network's weights as a checkpoint that no run stands behind."""
+    model = {f"decoder.{name}": weight for name, weight in weights.items()} | {"decoder.version": torch.tensor([3.0])}
+    task = {"_name": "language_modeling", "tokens_per_sample": config.tokens_per_sample}
+    state = {"cfg": {"model": recorded_flags(config), "task": task}, "model": model}
+    with path.open("wb") as file:
+        torch.save(state | {"task_state": reading.make_record(vocabulary)}, file)
 
 
 def _plain(cfg: Any) -> Any:

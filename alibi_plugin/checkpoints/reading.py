@@ -75,7 +75,7 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True, digest: 
     if not path.is_file():
         hint = "name a .pt file in it" if path.is_dir() else "check the path"
         if (path / "config.json").is_file():
-            hint = "only `eval` and `context` take a Hugging Face model, so `convert` it if it is BLOOM or MPT"
+            hint = "only `eval` and `context` take a Hugging Face model, so `convert` it first"
         elif (path / "adapter_config.json").is_file():
             hint = "merge this adapter into its model, and give the merged folder to `eval`"
         raise UserError(f"the checkpoint {path} is not a file; {hint}")
@@ -92,6 +92,8 @@ def read_checkpoint(path: Path, verify: bool = True, mmap: bool = True, digest: 
     if (version := _record(state).get("format_version", 0)) > OWN_IDS_FORMAT_VERSION:
         raise UserError(f"{path} has format {version}, which comes from a later release; upgrade it")
     _restore_own_ids(state)
+    if _record(state) and "optimizer_history" not in state:  # converted, and never trained
+        _add_what_fairseq_looks_up(state)
     _restore_changed_defaults(state)
     return state
 
@@ -209,6 +211,12 @@ def _restore_own_ids(state: State) -> None:
     _, _, start, unknown = old["specials"]
     tokenizer = PretrainedTokenizer(files[TOKENIZER_MODEL], start, unknown, old["end"], old["splits_specials"])
     files.update(whole_text_vocabulary(tokenizer, old["size"], "").files)
+
+
+def _add_what_fairseq_looks_up(state: State) -> None:
+    history = {"criterion_name": "", "optimizer_name": "", "lr_scheduler_state": {}, "num_updates": 0}
+    state |= {"optimizer_history": [history], "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}}}
+    state["cfg"].setdefault("common", {"tpu": False})
 
 
 def _restore_changed_defaults(state: State) -> None:

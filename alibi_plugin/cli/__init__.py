@@ -18,7 +18,7 @@ from alibi_plugin.options import VERSION
 
 SUBCOMMANDS = (
     *("demo", "prepare", "eval", "context", "generate", "compare"),
-    *("export", "convert", "harness", "report", "inspect", "probe", "doctor"),
+    *("export", "convert", "retrofit", "harness", "report", "inspect", "probe", "doctor"),
 )
 
 _IN_ASCII = {"÷": "/", "±": "+/-", "×": "x", "−": "-", "…": "...", "√": "sqrt ", "→": "->"}

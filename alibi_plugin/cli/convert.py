@@ -1,4 +1,4 @@
-"""Make a small checkpoint from one or the mean of several, from their EMA weights, or from a BLOOM or MPT model."""
+"""Make a small checkpoint from one or the mean of several, from their EMA weights, or from a Hugging Face model."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path

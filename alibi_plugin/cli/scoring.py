@@ -39,8 +39,10 @@ def planned_sweeps(args: Namespace, outputs: Outputs, with_control: bool = False
     arguments.check_files([(flag(name), getattr(args, name)) for name in outputs], args.path, source.paths())
     arguments.import_user_dir(args)
 
+    from alibi_plugin.devices import use_huge_pages
     from alibi_plugin.evaluation.jobs import planned
 
+    use_huge_pages()
     return planned(_models(args, source), source, scoring, with_control)
 
 
@@ -79,7 +81,7 @@ def score(
     outputs: Outputs,
     sweeps: "list[Sweep]",
     rows_of: "Callable[[list[Sweep]], Iterable[Result]]",
-    write_files: "Callable[[list[Result]], None]",
+    write_files: Callable[[list[Any]], None],
     print_rows: Callable[[list[Any]], None],
 ) -> None:
     """Only the first rank writes. If it is interrupted, the table and the JSON hold the rows that finished."""

@@ -76,7 +76,9 @@ class TokenizedSplit:
                     size = min(_TOKENS_AT_ONCE, edges[last] - start)
                     file.write(ids[np.fromfile(self._numbers_path, np.uint32, size, offset=4 * start)].data)
             write_index(prefix, edges[first : last + 1], ids.dtype)
-        unknown = sum(n for symbol, n in self.counts.items() if vocabulary.ids.get(symbol, UNK) == UNK)
+        unknown = sum(
+            n for symbol, n in self.counts.items() if vocabulary.ids.get(symbol, UNK) == vocabulary.unknown_id
+        )
         sizes = {"tokens": self._tokens, "lines": self._lines, "words": self._words, "bytes": self._size}
         return sizes | {"unknown": unknown, "unknown_rate": unknown / self._tokens}
 
@@ -94,7 +96,7 @@ def build_dictionary(counts: dict[str, int], unused: Iterable[str], size: int | 
 
 def tokenized_chunks(text: Span, tokenizer: Tokenizer, workers: int = 1) -> Iterator[Tokenized]:
     """In order, with a few chunks in flight at a time."""
-    chunks = text.cut(CHUNK_BYTES)
+    chunks = text.cut_after(tokenizer.cuts_at, CHUNK_BYTES) if tokenizer.cuts_at else text.cut(CHUNK_BYTES)
     tokenize_chunk = partial(_tokenize_chunk, tokenizer)
     if workers == 1 or text.size <= 2 * CHUNK_BYTES:
         yield from map(tokenize_chunk, chunks)

@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from alibi_plugin.data.index import check_index
+from alibi_plugin.data.index import check_index, line_sizes
 from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import sha256
 from alibi_plugin.names import short_data_name
 from alibi_plugin.options import EOS, PAD, UNK
-from alibi_plugin.text.codec import TextCodec, TokenStream
+from alibi_plugin.text.codec import TextCodec, TokenStream, documents_within
+from alibi_plugin.text.hf_tokenizer import WholeTextCodec, codec_for
 from alibi_plugin.text.vocabulary import DICTIONARY, FILE_NAMES, Vocabulary
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1
+OWN_IDS_FORMAT_VERSION = 2  # only with a pretrained model's ids, which release 0.1 would take for fairseq's
 
 _DECODED_AT_ONCE = 2**16
 _OLDER_INDEXES = (b"TNTIDX\0", b"HUFFIDX")  # how those of --dataset-impl lazy, cached and huffman start
@@ -59,7 +61,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         return {}
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        is_newer = manifest["format_version"] > FORMAT_VERSION
+        is_newer = manifest["format_version"] > OWN_IDS_FORMAT_VERSION
         is_sound = is_newer or _is_sound(manifest)
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         is_sound = False
@@ -81,13 +83,15 @@ def _is_sound(manifest: dict[str, Any]) -> bool:
 
 def read_split(folder: Data, split: str, first_tokens: int | None = None) -> TokenStream:
     """From every shard in turn. A split that shards only repeat, as they do valid, counts once."""
-    codec = TextCodec(Vocabulary.from_folder(first_shard(folder)))
+    codec = codec_for(Vocabulary.from_folder(first_shard(folder)))
     name = f"the {split} split of {short_data_name(folder)}"
     folders = _shards_with(folder, split, codec.vocabulary)
     parts = [read_ids(shard, split, codec.vocabulary)[:first_tokens] for shard in folders]
     ids = parts[0] if len(parts) == 1 else np.concatenate(parts)[:first_tokens]
     if ids.max() >= len(codec.symbols):
         raise UserError(f"{name} has ids beyond its dictionary; prepare the corpus again")
+    if isinstance(codec, WholeTextCodec):
+        return _whole_documents(codec, name, ids, np.concatenate([line_sizes(shard / split) for shard in folders]))
     if (ids == PAD).any():
         raise UserError(f"{name} has the word <pad>, which would never be scored; replace it and prepare it again")
     counts = read_manifest(first_shard(folder)).get("splits", {}).get(split, {})
@@ -100,6 +104,15 @@ def read_split(folder: Data, split: str, first_tokens: int | None = None) -> Tok
         return stream
     ends = sorted({*(np.flatnonzero((ids[:-1] == EOS) & (ids[1:] == EOS)) + 2).tolist(), len(ids)})
     return replace(stream, documents=tuple(("", end) for end in ends), marks_documents=True)
+
+
+def _whole_documents(codec: WholeTextCodec, name: str, ids: np.ndarray, sizes: np.ndarray) -> TokenStream:
+    """The tokens that end each document are scored, and stand for no text."""
+    ends = sizes.cumsum(dtype=np.int64)
+    markers = (ends[:, None] - np.arange(len(codec.document_end)) - 1).ravel()
+    text = codec.part(name, np.delete(ids, markers[markers < len(ids)]))
+    documents = documents_within((("", end) for end in ends.tolist()), len(ids))
+    return replace(text, ids=ids, documents=documents, start_id=codec.start_id)
 
 
 def _is_lossless(codec: TextCodec, ids: np.ndarray, size: int) -> bool:

@@ -26,6 +26,12 @@ def write_index(prefix: Path, edges: np.ndarray, dtype: np.dtype) -> None:
             file.write(((block[:-1] - edges[0]) * dtype.itemsize).data)
 
 
+def line_sizes(prefix: Path) -> np.ndarray:
+    with Path(f"{prefix}.idx").open("rb") as file:
+        *_, lines = _HEADER.unpack(file.read(_HEADER.size))
+        return np.fromfile(file, "<i4", lines)
+
+
 def check_index(prefix: str | Path) -> np.dtype:
     """Returns the type of the ids. A killed `fairseq-preprocess` leaves a new .bin under an old .idx."""
     mismatch = UserError(f"{prefix}.bin does not match its index; prepare the corpus again")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from alibi_plugin.data.binarizing import TokenizedSplit, build_dictionary
-from alibi_plugin.data.corpus import FORMAT_VERSION, MANIFEST
+from alibi_plugin.data.corpus import FORMAT_VERSION, MANIFEST, OWN_IDS_FORMAT_VERSION
 from alibi_plugin.data.holdout import gathered, hold_out, without_copies
 from alibi_plugin.data.overlap import check_apart
 from alibi_plugin.data.prepare_options import DEFAULT_SUBWORDS, PrepareOptions
@@ -65,7 +65,7 @@ def _build(options: PrepareOptions, folder: Path, scratch: Path) -> dict[str, An
 
     tokenizer = _fitted(tokenizer, reader, texts, options)
     earlier = []
-    if options.srcdict:
+    if options.srcdict and options.was_trained:
         check_unseen(options.srcdict, tokenizer, texts, drawn)
         earlier = earlier_train(options.srcdict, sources)
     splits = {}
@@ -86,7 +86,7 @@ def _build(options: PrepareOptions, folder: Path, scratch: Path) -> dict[str, An
         parts = shards if shards and split == "train" else [""]
         counts[split] = tokens.write(vocabulary, [folder / part / split for part in parts])
     return {
-        "format_version": FORMAT_VERSION,
+        "format_version": OWN_IDS_FORMAT_VERSION if vocabulary.pretrained else FORMAT_VERSION,
         "sources": sources,
         "earlier_train": earlier,
         "files": {split: [file.short_name for file in each] for split, each in files.items()},

@@ -9,6 +9,7 @@ from alibi_plugin.data import hub
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import DEFAULT_COLUMN, SPECIALS, flag, option
 from alibi_plugin.text.encoding import check_encoding
+from alibi_plugin.text.hf_tokenizer import WholeText
 from alibi_plugin.text.tokenizers import TOKENIZERS, Moses, SentencePiece, Tokenizer, WordPiece, recorded_tokenizer
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
 from alibi_plugin.workers import cores
@@ -48,13 +49,16 @@ class PrepareOptions:
     normalize: str | None = option(None, "nfkc folds spaces and look-alikes in sentencepiece", choices=("none", "nfkc"))
     language: str | None = option(None, f"for the moses tokenizer (default: {Tokenizer.language})", metavar="CODE")
     vocab_size: int | None = option(None, f"default: {DEFAULT_SUBWORDS} for sentencepiece, else all words")
-    srcdict: Path | None = option(None, "use a corpus's dict.txt, and the tokenizer that lies beside it")
+    srcdict: Path | None = option(None, "use the ids and tokenizer of a checkpoint, or of a corpus's dict.txt")
     encoding: str | None = option(None, "of text that is neither UTF-8 nor UTF-16, such as cp1252")
     text_column: str = option(DEFAULT_COLUMN, "in JSON, CSV and Parquet", metavar="NAME")
     include: str | None = option(None, "read only the files with such names, as in '*.txt'", metavar="GLOB")
     unwrap: str = option("auto", "join hard-wrapped paragraphs", choices=("auto", "yes", "no"))
     shards: int = option(1, "write the train split as N shards")
     workers: int = option(min(cores(), 8), "tokenizing processes")
+    # If --srcdict is a checkpoint: what it records, and whether fairseq has trained it.
+    recorded: Vocabulary | None = None
+    was_trained: bool = True
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -74,7 +78,7 @@ class PrepareOptions:
         """As it is, since saving it again would lose any #fairseq:overwrite flag. fairseq can't read a BOM."""
         if self.srcdict is None:
             return None
-        given = Vocabulary({DICTIONARY: self.srcdict.read_bytes()}, str(self.srcdict))
+        given = self.recorded or Vocabulary({DICTIONARY: self.srcdict.read_bytes()}, str(self.srcdict))
         if len(given.symbols) == len(SPECIALS):
             raise UserError(f"--srcdict {self.srcdict} is empty; check the path")
         return given.files[DICTIONARY].decode("utf-8-sig").encode()
@@ -82,8 +86,10 @@ class PrepareOptions:
     def chosen_tokenizer(self, usual: str, one_file_each: bool) -> Tokenizer:
         """Ready for use, except for a SentencePiece model that has yet to be trained."""
         model = self.tokenizer_model.read_bytes() if self.tokenizer_model else b""
-        if self.srcdict and self.srcdict.name == DICTIONARY and self.srcdict.with_name(TOKENIZER_SETTINGS).is_file():
-            tokenizer = recorded_tokenizer(Vocabulary.from_folder(self.srcdict.parent).files, str(self.srcdict))
+        if given := self._vocabulary_with_tokenizer():
+            tokenizer = WholeText.of(given) if given.pretrained else recorded_tokenizer(given.files, str(self.srcdict))
+            if given.pretrained and self.mark_documents:
+                raise UserError(f"{self.srcdict} ends each document with a token of its own; drop --mark-documents")
             pairs = (self.tokenizer, tokenizer.name), (self.language, tokenizer.language), (model, tokenizer.model)
             if any(asked and asked != recorded for asked, recorded in pairs):
                 raise UserError(f"{self.srcdict} comes with its own tokenizer; drop the other tokenizer flags")
@@ -93,6 +99,12 @@ class PrepareOptions:
             tokenizer = replace(tokenizer, unwrap="no" if tokenizer.pretokenized and one_file_each else "auto")
         unwrap = tokenizer.unwrap if self.unwrap == "auto" else self.unwrap
         return replace(tokenizer, unwrap=unwrap, marks_documents=tokenizer.marks_documents or self.mark_documents)
+
+    def _vocabulary_with_tokenizer(self) -> Vocabulary | None:
+        given = self.recorded
+        if given is None and self.srcdict and self.srcdict.name == DICTIONARY:
+            given = Vocabulary.from_folder(self.srcdict.parent)
+        return given if given and TOKENIZER_SETTINGS in given.files else None
 
     def _new_tokenizer(self, usual: str, model: bytes) -> Tokenizer:
         if self.tokenizer_model:

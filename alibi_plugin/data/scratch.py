@@ -53,6 +53,16 @@ class Span(NamedTuple):
                 yield Span(self.path, start, stop)
                 start = stop
 
+    def cut_after(self, mark: bytes, size: int) -> Iterator["Span"]:
+        """Parts of at least about `size` bytes that end with a `mark`, which ends a line."""
+        start = self.start
+        for part in self.cut(size):
+            if (found := part.read_bytes().rfind(mark)) >= 0:
+                yield Span(self.path, start, stop := part.start + found + len(mark))
+                start = stop
+        if start < self.stop:
+            yield Span(self.path, start, self.stop)
+
     def blocks(self) -> Iterator[bytes]:
         return map(Span.read_bytes, self.cut(_BLOCK_BYTES))
 

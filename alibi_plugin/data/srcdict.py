@@ -13,7 +13,7 @@ from alibi_plugin.data.overlap import check_apart
 from alibi_plugin.data.scratch import Span
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import EOS
-from alibi_plugin.text.codec import TextCodec
+from alibi_plugin.text.hf_tokenizer import codec_for
 from alibi_plugin.text.tokenizers import Tokenizer
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
 
@@ -34,8 +34,11 @@ def check_unseen(srcdict: Path, tokenizer: Tokenizer, texts: dict[str, Span], dr
         return
     vocabulary = Vocabulary.from_folder(srcdict.parent)
     # Both sides go from ids to text in this one quick way, so it need only come near the length of the real text.
-    words = [re.sub("[▁Ġ]", " ", each) if tokenizer.subwords else f"{each} " for each in vocabulary.symbols]
-    words[EOS] = "\n"
+    words = [
+        re.sub("[▁Ġ]", " ", each).replace("Ċ", "\n") if tokenizer.subwords else f"{each} "
+        for each in vocabulary.symbols
+    ]
+    words[vocabulary.special_ids.get("eos_id", EOS)] = "\n"
     text_by_id = np.array([word.encode() for word in words], object)
 
     def as_text(parts: Iterable[np.ndarray]) -> Iterator[bytes]:
@@ -60,7 +63,7 @@ def check_unseen(srcdict: Path, tokenizer: Tokenizer, texts: dict[str, Span], dr
 def earlier_held_out(srcdict: Path, scratch: Path) -> Iterator[Span]:
     """The valid and test splits beside the dictionary, as text."""
     for split in _held_out(srcdict):
-        codec = TextCodec(Vocabulary.from_folder(srcdict.parent))
+        codec = codec_for(Vocabulary.from_folder(srcdict.parent))
         path = scratch / f"{split}.earlier"
         size = path.write_bytes(codec.decode(read_ids(srcdict.parent, split, codec.vocabulary).tolist()).encode())
         yield Span(path, 0, size)

@@ -83,7 +83,7 @@ def _losses_on_grid(network: Transformer, ids: np.ndarray, length: int, batch_to
     shares = torch.tensor(_SHARES, device=network.device)[:, None]
     for windows in plan_windows(len(sample), length, length, batch_tokens):
         inputs, target = window_batch(sample, windows, network.config.eos_id, network.device)
-        prediction = network.predict(inputs)
+        prediction = network.predict(network.as_window(inputs))
         *others, cache = prediction.copy_attentions
         ordinary = replace(prediction, copy_attentions=tuple(others)).nll(target).neg().exp()
         for index, sharpness in enumerate(_SHARPNESSES):

@@ -2,16 +2,18 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.evaluation.jobs import compared
 from alibi_plugin.evaluation.passages import Passages, spread
-from alibi_plugin.evaluation.results import ContextResult, Result
+from alibi_plugin.evaluation.results import ContextResult, Needle, Result
 from alibi_plugin.evaluation.scoring import Scorer
 from alibi_plugin.evaluation.statistics import bits_per_byte, exp_mean_interval, loss_by_position
 from alibi_plugin.evaluation.sweep import Sweep, check_finite
@@ -22,15 +24,15 @@ _WINDOWS_BY_POSITION = 128
 RowLosses = Callable[[np.ndarray, int], np.ndarray]  # (N, T + 1) rows, and how many to score of each → those nats
 
 
-def context_rows(sweeps: list[Sweep], targets: int) -> Iterator[ContextResult]:
+def context_rows(sweeps: list[Sweep], targets: int, depths: Sequence[float] = ()) -> Iterator[ContextResult]:
     """All models get the first one's lengths, and with that its targets."""
     lengths = sorted(sweeps[0].scoring.lengths_for(sweeps[0].model.base_length))
     sweeps = [replace(each, scoring=replace(each.scoring, lengths=lengths)) for each in sweeps]
     passages = {each.model: Passages.of(each.text, each.control_text, lengths, targets) for each in sweeps}
-    return compared(sweeps, lambda sweep: _rows(sweep, passages[sweep.model]))
+    return compared(sweeps, lambda sweep: _rows(sweep, passages[sweep.model], depths))
 
 
-def _rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
+def _rows(sweep: Sweep, passages: Passages, depths: Sequence[float]) -> Iterator[ContextResult]:
     rows = [ContextResult(**vars(replace(row, stride=passages.block))) for row in sweep.empty_rows()]
     if rows[0].note:
         raise UserError(rows[0].note)
@@ -53,6 +55,7 @@ def _rows(sweep: Sweep, passages: Passages) -> Iterator[ContextResult]:
                     row, control_gain=float(gains.mean()), control_gain_interval=passages.sample.interval(gains)
                 )
             row = _repeated_span(row, passages, score)
+            row = replace(row, needles=list(_needles(sweep, scorer, row, passages, depths)))
             if row.length == longest:
                 row = _by_position(row, passages, score)
         yield row
@@ -101,6 +104,28 @@ def _repeated_span(row: ContextResult, passages: Passages, score: RowLosses) -> 
         repeat_gain=float((unseen - again).mean()),
         repeat_gain_interval=sample.interval(unseen - again),
     )
+
+
+def _needles(
+    sweep: Sweep, scorer: Scorer, row: Result, passages: Passages, depths: Sequence[float]
+) -> Iterator[Needle]:
+    """The repeated span with its first copy at each depth. Without that copy, the depth makes no difference."""
+    scored = math.ceil(passages.span / 2)
+
+    def losses_and_hits(inputs: Tensor, target: Tensor) -> Tensor:
+        log_probs = sweep.model.log_probs(inputs, scored)
+        return torch.cat([-log_probs.gather(2, target[..., None])[..., 0], log_probs.argmax(2) == target], dim=1)
+
+    without = None
+    for depth in depths:
+        repeated, new, _ = passages.repeats(row.length, depth)
+        if without is None:
+            without = float(_losses(scorer, row, sweep.shows_progress, new, scored).mean())
+        with progress(f"{row.method} at {row.length}, depth {depth:g}", len(repeated), sweep.shows_progress) as advance:
+            both = replace(scorer, nll=losses_and_hits).in_rows(repeated, scored, advance, measures=2)
+        losses, hits = np.hsplit(both.astype(np.float64), 2)
+        check_finite(row, losses)
+        yield Needle(row.checkpoint, row.length, depth, float(hits.mean()), float(losses.mean()), without, hits.size)
 
 
 def _by_position(row: ContextResult, passages: Passages, score: RowLosses) -> ContextResult:

@@ -104,15 +104,21 @@ class Passages:
     def span(self) -> int:
         return min(_SPAN, self.block)
 
-    def repeats(self, length: int) -> tuple[np.ndarray, np.ndarray, Sample]:
-        """Another text between two copies of a span of ours, the same without the first copy, and their places."""
+    def repeats(self, length: int, depth: float = 0) -> tuple[np.ndarray, np.ndarray, Sample]:
+        """Two copies of a span of ours in another text, the same without the first copy, and their places.
+
+        At `depth` 0 the first copy begins the window, and at 1 it stands just before the second, which ends the window.
+        """
         spans = self.rows[:, -self.span :]
         ends_document = ((spans[:, 1:] == EOS) & (spans[:, :-1] == EOS)).any(1) & self.has_documents
         chosen = spread(np.flatnonzero(~ends_document | ends_document.all()), _SPANS)
         span, filler = spans[chosen], self.control_rows[chosen, -length - 1 : -self.span]
-        between = self._joinable(filler[:, self.span :], span, span)
-        in_its_place = self._joinable(filler[:, : self.span], None, np.hstack([between, span]))
-        return np.hstack([span, between, span]), np.hstack([in_its_place, between, span]), self.sample[chosen]
+        first = round(depth * (filler.shape[1] - self.span))
+        before, in_its_place, between = np.hsplit(filler, [first, first + self.span])
+        before, between = self._joinable(before, None, span), self._joinable(between, span, span)
+        rest = np.hstack([between, span])
+        in_its_place = self._joinable(in_its_place, before if first else None, rest)
+        return np.hstack([before, span, rest]), np.hstack([before, in_its_place, rest]), self.sample[chosen]
 
 
 def _block(shortest: int) -> int:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import UnionType
-from typing import Any, Self, TypeVar, get_args, get_origin
+from typing import Any, NamedTuple, Self, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 ISOLATED_FORMAT_VERSION = 2  # only for files with such rows, which release 0.1 would take for ordinary ones
 
-_UNSAVED = ("losses", "sample")
+_UNSAVED = ("losses", "sample", "needles")
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,18 @@ class Result:
         return saved | {"mode": self.mode, "beyond_text": self.beyond_text}
 
 
+class Needle(NamedTuple):
+    """How well a model predicts the second half of a span that stood earlier at this depth of the window."""
+
+    checkpoint: str
+    length: int
+    depth: float
+    accuracy: float  # the share of those tokens that were its first choice
+    nll: float
+    nll_without: float  # the earlier copy
+    tokens: int
+
+
 @dataclass(frozen=True)
 class ContextResult(Result):
     """docs/context.md describes the fields. Gains are in nats, over the first length on the same targets."""
@@ -121,6 +133,7 @@ class ContextResult(Result):
     repeat_nll: float | None = None
     repeat_gain: float | None = None  # over the same span where it is new
     repeat_gain_interval: Interval | None = None
+    needles: list[Needle] = field(default_factory=list, repr=False)  # a file has those of all rows in one list
 
     @property
     def beyond_text(self) -> bool:
@@ -138,7 +151,9 @@ Row = TypeVar("Row", bound=Result)
 def write_results(path: Path, results: Sequence[Result], complete: bool = True) -> None:
     rows = [result.as_json() for result in results]
     version = ISOLATED_FORMAT_VERSION if any(result.isolated for result in results) else FORMAT_VERSION
-    write_findings(path, {"format_version": version, "complete": complete, "results": rows})
+    needles = [each._asdict() for result in results for each in getattr(result, "needles", ())]
+    content = {"format_version": version, "complete": complete, "results": rows}
+    write_findings(path, content | {"needles": needles} if needles else content)
 
 
 @contextmanager

@@ -33,7 +33,7 @@ def batch_tokens_for(network: Transformer) -> int:
 
 
 def network_nll(network: Transformer, inputs: Tensor, target: Tensor) -> Tensor:
-    return network.predict(inputs, last=target.size(1)).nll(target)
+    return network.predict(network.as_window(inputs), last=target.size(1)).nll(target)
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,9 @@ class Scorer:
         return self.ranks.total(losses).numpy()
 
     @torch.inference_mode()
-    def in_rows(self, rows: np.ndarray, scored: int, advance: Advance) -> np.ndarray:
-        """(N, scored) nats of the last tokens of (N, T + 1) separate texts."""
-        losses = zero_losses(len(rows) * scored, self.ranks.device, self.dtype).view(-1, scored)
+    def in_rows(self, rows: np.ndarray, scored: int, advance: Advance, measures: int = 1) -> np.ndarray:
+        """(N, scored) nats of the last tokens of (N, T + 1) separate texts, or several `measures` side by side."""
+        losses = zero_losses(len(rows) * scored * measures, self.ranks.device, self.dtype).view(len(rows), -1)
         batches = _parts(0, len(rows), max(1, self.batch_tokens // (rows.shape[1] - 1)))
         for part in batches[self.ranks.rank :: self.ranks.size]:
             tokens = _on(self.ranks.device, rows[part])

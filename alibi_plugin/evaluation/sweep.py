@@ -57,6 +57,9 @@ class Scorable(Protocol):
     def nll(self, inputs: Tensor, target: Tensor) -> Tensor:
         """(B, T) inputs, and the targets of the last N → (B, N) nats."""
 
+    def log_probs(self, inputs: Tensor, last: int) -> Tensor:
+        """(B, T) inputs → (B, last, V)."""
+
     def release(self) -> None:
         """Frees its weights, to make room for the next model."""
 

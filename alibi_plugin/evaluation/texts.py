@@ -1,6 +1,7 @@
 """The tokens to score: a split of a prepared corpus, or a text as that corpus's tokenizer would give it."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
@@ -63,20 +64,26 @@ def _split_for(
     vocabulary: Vocabulary, data: Data, split: str, first_tokens: int | None, isolates: bool = False
 ) -> TokenStream:
     """A model with a tokenizer of its own gets the text that the split's tokens spell."""
-    if not vocabulary.pretrained:
+    codec = codec_for(Vocabulary.from_folder(first_shard(data)))
+    if not vocabulary.pretrained or vocabulary.reads_like(codec.vocabulary):
         return read_split(data, split, first_tokens)
     tokens = read_split(data, split)
-    codec = TextCodec(Vocabulary.from_folder(first_shard(data)))
     if not tokens.is_lossless:
         logger.warning(
             "%s gets %s as its tokens spell it; for the original, give --text", vocabulary.origin, tokens.name
         )
     stops = [stop for _, stop in tokens.documents] or [len(tokens.ids)]
-    documents = (Document("", decoded_blocks(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
+    documents = (Document("", _spelt(codec, part)) for part in np.split(tokens.ids, stops[:-1]))
     theirs = WholeTextCodec(vocabulary)
     theirs.isolates = isolates
     stream = theirs.read_documents(documents, tokens.name, first_tokens)
     return stream if tokens.documents else replace(stream, documents=())
+
+
+def _spelt(codec: TextCodec, document: np.ndarray) -> Iterable[str]:
+    if isinstance(codec, WholeTextCodec):
+        return [codec.decode(document[: -len(codec.document_end)].tolist())]
+    return decoded_blocks(codec, document)
 
 
 def _overlap(a: np.ndarray, b: np.ndarray) -> bool:

@@ -25,6 +25,8 @@ from alibi_plugin.options import ModelOptions, flag
 from alibi_plugin.text.codec import TokenStream
 from alibi_plugin.text.hf_tokenizer import PretrainedTokenizer, codec_for, whole_text_vocabulary
 
+EXPORT_TYPE = "alibi_lm"  # the `model_type` of our own exports
+
 _DEFAULT_SHORTEST = 128  # of the default lengths, for a model without a limit
 _LOGITS_AT_ONCE = 2**22
 _MPT_FLOATS = {"clip_qkv", "softmax_scale", "logit_scale", "embedding_fraction", "layer_norm_epsilon"}
@@ -44,6 +46,7 @@ class Repository:
 
     path: Path
     trusts_code: bool = False
+    runs_export_itself: bool = False  # one of our exports is run by this package's code, and not by its own
 
     def load(self, kind: str, **options: Any) -> Any:
         """With one of the library's Auto classes."""
@@ -54,6 +57,8 @@ class Repository:
                     options["config"] = transformers.MptConfig.from_dict(_with_strict_types(settings))
                     if kind == "AutoConfig":
                         return options["config"]
+                if settings.get("model_type") == EXPORT_TYPE and self.runs_export_itself:
+                    return _export_class(kind).from_pretrained(str(self.path), **options)
                 loader = getattr(transformers, kind).from_pretrained
                 return loader(str(self.path), trust_remote_code=self.trusts_code, **options)
             except MemoryError:
@@ -78,14 +83,16 @@ class Repository:
         model = json.loads(saved := tokenizer.backend_tokenizer.to_str())["model"]
         unknown = model["unk_id"] if "unk_id" in model else model["vocab"].get(model.get("unk_token"))
         unknown = None if unknown == start else unknown
+        splits_specials = bool(tokenizer.split_special_tokens)
         return PretrainedTokenizer(
-            saved.encode(), start, unknown, tokenizer.eos_token, bool(tokenizer.split_special_tokens)
+            saved.encode(), start, unknown, tokenizer.eos_token, splits_specials, self._needs_start(tokenizer)
         )
 
-    def added_bos(self) -> int | None:
-        """If the tokenizer itself puts it before every text."""
-        tokenizer = self.load("AutoTokenizer")
-        return tokenizer.bos_token_id if tokenizer("").input_ids[:1] == [tokenizer.bos_token_id] else None
+    def _needs_start(self, tokenizer: Any) -> bool:
+        """Our exports' tokenizers all put a token before a text, whether or not the model always saw it first."""
+        if (config := self.load("AutoConfig")).model_type == EXPORT_TYPE:
+            return config.network.get("needs_start", False)
+        return tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
 
     def _why_not(self, error: Exception) -> str:
         if "trust_remote_code" in str(error):
@@ -95,6 +102,14 @@ class Repository:
         if self.path.exists():
             return f"transformers can't open {self.path} as a causal language model ({cause}); check the folder"
         return f"{self.path} is not a file, nor a causal model that the Hub gives ({cause}); check the path or name"
+
+
+def _export_class(kind: str) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    from alibi_plugin.interop.modeling import AlibiConfig, AlibiForCausalLM
+
+    return {"AutoConfig": AlibiConfig, "AutoTokenizer": PreTrainedTokenizerFast}.get(kind, AlibiForCausalLM)
 
 
 def _with_strict_types(settings: dict[str, Any]) -> dict[str, Any]:
@@ -149,7 +164,6 @@ class Baseline:
         self.limit = getattr(sizes, "max_position_embeddings", None) or getattr(sizes, "max_seq_len", None)
         self.base_length = base_length or (max(1, self.limit // 16) if self.limit else _DEFAULT_SHORTEST)
         self.codec = codec_for(whole_text_vocabulary(repository.tokenizer(), sizes.vocab_size, str(repository.path)))
-        self._bos = None if self.kind == "alibi_lm" else repository.added_bos()
 
     @cached_property
     def _model(self) -> Any:
@@ -191,15 +205,21 @@ class Baseline:
         return tokens_that_fit(16 * width + 2 * words, self.device, self.dtype)
 
     def nll(self, inputs: Tensor, target: Tensor) -> Tensor:
-        model, scored = self._model, target.size(1)
-        inputs = inputs.clone()
-        if self._bos is not None:  # such a model has never seen an input without it
-            inputs[:, 0] = self._bos
-        options = {"logits_to_keep": scored} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        logits = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options).logits
+        logits = self._logits(inputs, target.size(1))
         rows = max(1, _LOGITS_AT_ONCE // logits.size(2))
-        parts = zip(logits[:, -scored:].flatten(0, 1).split(rows), target.flatten().split(rows), strict=True)
+        parts = zip(logits.flatten(0, 1).split(rows), target.flatten().split(rows), strict=True)
         return torch.cat([F.nll_loss(log_softmax(part), ids, reduction="none") for part, ids in parts]).view_as(target)
+
+    def log_probs(self, inputs: Tensor, last: int) -> Tensor:
+        return log_softmax(self._logits(inputs, last))
+
+    def _logits(self, inputs: Tensor, last: int) -> Tensor:
+        model, inputs = self._model, inputs.clone()
+        if self.codec.vocabulary.special_ids["needs_start"]:
+            inputs[:, 0] = self.codec.start_id
+        options = {"logits_to_keep": last} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        output = model(input_ids=inputs, attention_mask=torch.ones_like(inputs), use_cache=False, **options)
+        return output.logits[:, -last:]
 
 
 def _sha256(model: nn.Module) -> str:

@@ -28,6 +28,7 @@ SCORED = 32  # of the sample's last positions
 _TOLERANCE = 1e-3  # of their mean difference, in nats
 _APPROXIMATE_TOLERANCE = 5e-3
 _MOST_BEYOND = 512  # tokens of the sample past the training length
+_LONGEST_SAMPLED = 4096  # of training lengths; a pretrained model's may take an hour to read
 _LINES = ("It was 7 o'clock, and “naïve” cafés—all 1,024—shut.", "  Two  spaces,\ta tab ", "", "東京 🙂 Ⅳ", "a <b> c")
 
 
@@ -73,7 +74,9 @@ def export(checkpoint: Checkpoint, format_name: str, destination: Path) -> str:
             return "not checked, since no program runs this format"
         if tool.find() is None:
             return f"not checked, since {tool.name} is not installed; {tool.remedy}"
-        text = sample_text(network, checkpoint.codec, as_written=not format.normalises_text)
+        text = sample_text(
+            network.config, checkpoint.codec, network.embed_positions.max_length, as_written=not format.normalises_text
+        )
         return check_in_tool(network, checkpoint.codec, text, tool.name, partial(tool.run, aside), tolerance)
 
 
@@ -100,13 +103,13 @@ def _first_not_held(config: NetworkConfig, holds: tuple[str, ...]) -> str | None
     return None
 
 
-def sample_text(network: Transformer, codec: TextCodec, limit: int | None = None, as_written: bool = False) -> str:
+def sample_text(config: NetworkConfig, codec: TextCodec, limit: int | None, as_written: bool = False) -> str:
     """Awkward lines and random words, for longer than the training length if the model's `limit` allows that.
 
     For a tool that takes text `as_written`, it has only lines that need no normalising.
     """
-    config = network.config
-    wanted = config.tokens_per_sample + min(config.tokens_per_sample, _MOST_BEYOND)
+    trained = min(config.tokens_per_sample, _LONGEST_SAMPLED)
+    wanted = trained + min(trained, _MOST_BEYOND)
     words = sorted({*range(len(SPECIALS), len(codec.symbols))} - {*config.fillers})
     draw = random.Random(0)
     drawn = (codec.decode(draw.choices(words, k=6)) for _ in range(20 * wanted))
@@ -116,7 +119,7 @@ def sample_text(network: Transformer, codec: TextCodec, limit: int | None = None
         tokens += len(codec.prompt_ids(line + "\n"))
         if tokens > wanted:
             break
-    while len(codec.prompt_ids(text)) >= (limit or network.embed_positions.max_length or math.inf):
+    while len(codec.prompt_ids(text)) >= (limit or math.inf):
         text = text[: len(text) * 9 // 10]
     return text.rstrip()
 

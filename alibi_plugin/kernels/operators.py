@@ -39,6 +39,13 @@ class Results(NamedTuple):
     firsts: Tensor  # (B, H, T) in int32: the first key that the backward pass has to read
 
 
+class Upstream(NamedTuple):
+    """The gradients of the results."""
+
+    grad_out: Tensor
+    grad_log_sums: Tensor | None = None  # if the output was merged with attention over other keys
+
+
 class Gradients(NamedTuple):
     """All but the first three start as zeros in float64, and are None unless they are wanted."""
 
@@ -87,8 +94,9 @@ def _forward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
 
 
 def _backward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
-    *given, out, log_sums, firsts, grad_out, learns_bias, learns_multiplier = _with_whole_rows(arguments)
-    inputs = Inputs(*given)
+    arguments, given = tuple(_with_whole_rows(arguments)), len(Inputs._fields)
+    inputs, results = Inputs(*arguments[:given]), Results(*arguments[given : given + 3])
+    grad_out, learns_bias, learns_multiplier, *optional = arguments[given + 3 :]  # torch leaves out a default
     (q, k, v), kind = inputs[:3], inputs.kind
 
     def sums(like: Tensor, wanted: bool) -> Tensor | None:
@@ -98,7 +106,7 @@ def _backward(*arguments: Any, fill: bool = True) -> tuple[Tensor, ...]:
     by_key, by_query = sums(k, learns_bias and kind != "slope"), sums(q, learns_bias and kind != "table")
     grads = Gradients(grad_q, grad_k, grad_v, by_key, by_query, sums(q, learns_multiplier))
     if fill:
-        _kernel(inputs).backward(inputs, Results(out, log_sums, firsts), grad_out, grads)
+        _kernel(inputs).backward(inputs, results, Upstream(grad_out, *optional), grads)
     grouped = (x if k.size(1) == q.size(1) else x.unflatten(1, (k.size(1), -1)).sum(2) for x in grads[1:3])
     grad_multiplier = q.new_empty(0) if grads.grad_multiplier is None else grads.grad_multiplier.float()
     return *(x.to(q.dtype) for x in (grads.grad_q, *grouped)), _bias_gradient(grads), grad_multiplier
@@ -130,12 +138,16 @@ class _Attention(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.save_for_backward(*inputs[:_TENSORS], *output)
         ctx.settings = inputs[_TENSORS:]
-        ctx.mark_non_differentiable(*output[1:])
+        ctx.mark_non_differentiable(output[2])
+        ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-        saved, learned = ctx.saved_tensors, ctx.needs_input_grad[3:5]
-        grads = _AttentionGradients.apply(*saved[:_TENSORS], *ctx.settings, *saved[_TENSORS:], grad_out, *learned)
+    def backward(ctx: Any, grad_out: Tensor | None, grad_log_sums: Tensor | None, _: Any) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # an activation checkpoint gives them only once
+        tensors, results = saved[:_TENSORS], saved[_TENSORS:]
+        grad_out = torch.zeros_like(results[0]) if grad_out is None else grad_out
+        learned = ctx.needs_input_grad[3:5]
+        grads = _AttentionGradients.apply(*tensors, *ctx.settings, *results, grad_out, *learned, grad_log_sums)
         return tuple(grads[index] if wanted else None for index, wanted in enumerate(ctx.needs_input_grad))
 
     @staticmethod
@@ -178,7 +190,10 @@ _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor? multiplier, Tensor? starts, Tensor? padding, "
     "Tensor? key_norm, Tensor? seed, str kind, SymInt window, float scale, float dropout, str kernel"
 )
-_SAVED = "Tensor out, Tensor log_sums, Tensor firsts, Tensor grad_out, bool learns_bias, bool learns_multiplier"
+_SAVED = (
+    "Tensor out, Tensor log_sums, Tensor firsts, Tensor grad_out, bool learns_bias, bool learns_multiplier, "
+    "Tensor? grad_log_sums=None"
+)
 _define("attention", f"({_INPUTS}) -> (Tensor, Tensor, Tensor)", _forward)
 _define("attention_backward", f"({_INPUTS}, {_SAVED}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", _backward)
 torch.library.register_autograd("alibi::attention", _Attention.backward, setup_context=_Attention.setup_context)

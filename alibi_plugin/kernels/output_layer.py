@@ -27,9 +27,14 @@ def linear_nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
     return torch.ops.alibi.nll(x, weight, target)
 
 
-def nll_and_gradients(*inputs: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """`linear_nll` and, in its dtype, the gradients of Σ −log(e^−nll + e^copy_log_prob) for x and the weights."""
-    return torch.ops.alibi.nll_and_gradients(*inputs)
+def nll_and_gradients(
+    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`linear_nll` and, in its dtype, the gradients of Σ −log(e^−nll + e^copy_log_prob) for x and the weights.
+
+    The last is empty for frozen weights.
+    """
+    return torch.ops.alibi.nll_and_gradients(x, weight, target, copy_log_prob, weight.requires_grad)
 
 
 def rows_at_once(weight: Tensor) -> int:
@@ -69,11 +74,11 @@ def _nll_by_tiles(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def _nll_and_gradients(
-    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None
+    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None, for_weight: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     if native.takes(x, weight):
-        return native.nll_and_gradients(x, weight, target, copy_log_prob)
-    nll, grad_x, grad_weight = (each.zero_() for each in _shapes(x, weight))
+        return native.nll_and_gradients(x, weight, target, copy_log_prob, for_weight)
+    nll, grad_x, grad_weight = (each.zero_() for each in _shapes(x, weight, for_weight))
     gain = _FLOAT16_GAIN if x.dtype == torch.float16 else 1
     for rows, errors in _logits(x, weight):
         _normalise(errors, target[rows], nll[rows], gain)
@@ -83,7 +88,8 @@ def _nll_and_gradients(
             share = softmax_share(nll[rows], copy_log_prob[rows])
             grad_x[rows] *= share
             features = (features * share).to(x.dtype)
-        _add_product(grad_weight, errors.T, features)
+        if for_weight:
+            _add_product(grad_weight, errors.T, features)
     return (nll, grad_x, grad_weight) if gain == 1 else (nll, grad_x.div_(gain), grad_weight.div_(gain))
 
 
@@ -127,13 +133,14 @@ def _wide(x: Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
 
 
-def _shapes(x: Tensor, weight: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    nll, grad_x, grad_weight = (x.new_empty(shape, dtype=_wide(x)) for shape in (x.shape[:1], x.shape, weight.shape))
+def _shapes(x: Tensor, weight: Tensor, for_weight: bool) -> tuple[Tensor, Tensor, Tensor]:
+    shapes = x.shape[:1], x.shape, weight.shape if for_weight else (0,)
+    nll, grad_x, grad_weight = (x.new_empty(shape, dtype=_wide(x)) for shape in shapes)
     return nll, grad_x, grad_weight
 
 
 # As operators, so that torch.compile leaves their loops alone.
 _INPUTS = "Tensor x, Tensor weight, Tensor target"
-_SCHEMA = f"({_INPUTS}, Tensor? copy_log_prob) -> (Tensor, Tensor, Tensor)"
-define_operator("nll", f"({_INPUTS}) -> Tensor", _nll, lambda *inputs: _shapes(*inputs)[0])
-define_operator("nll_and_gradients", _SCHEMA, _nll_and_gradients, _shapes)
+_SCHEMA = f"({_INPUTS}, Tensor? copy_log_prob, bool for_weight) -> (Tensor, Tensor, Tensor)"
+define_operator("nll", f"({_INPUTS}) -> Tensor", _nll, lambda x, weight, target: _shapes(x, weight, False)[0])
+define_operator("nll_and_gradients", _SCHEMA, _nll_and_gradients, lambda x, weight, *rest: _shapes(x, weight, rest[-1]))

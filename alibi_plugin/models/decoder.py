@@ -60,7 +60,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
     ) -> Any:
         """Logits and extras, or the summed loss of a `target`. With a pointer the logits are log-probabilities."""
         if target is not None:
-            return super().forward(prev_output_tokens, target=target)
+            return super().forward(self.as_window(prev_output_tokens), target=target)
         prediction, extra = self._predict(prev_output_tokens, incremental_state, return_all_hiddens)
         if features_only:
             return prediction.features, extra

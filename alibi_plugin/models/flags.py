@@ -43,7 +43,8 @@ def network_config(cfg: Any, source: Dictionary, target: Dictionary) -> NetworkC
             raise UserError(f"{flag(name)} is not supported by transformer_lm_alibi; remove it")
     if flags["decoder_layers_to_keep"]:
         flags["decoder_layers"] = len(flags["decoder_layers_to_keep"].split(","))
-    config = NetworkConfig.from_flags(flags, source.symbols, output_vocabulary=len(target))
+    special_ids = getattr(source, "special_ids", {})  # of a pretrained model's dictionary
+    config = NetworkConfig.from_flags(flags, source.symbols, output_vocabulary=len(target), **special_ids)
     method, chosen = position_class(config.position), f"--position {config.position}"
     if config.post_norm and flags["decoder_normalize_before"]:
         raise UserError("--post-norm contradicts --decoder-normalize-before; remove one of them")

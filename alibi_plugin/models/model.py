@@ -22,7 +22,7 @@ from alibi_plugin.network.config import ARCHITECTURE as BASE_NAME
 from alibi_plugin.network.config import CHANGEABLE
 from alibi_plugin.network.packing import check_marked
 from alibi_plugin.options import flag
-from alibi_plugin.text.tokenizers import recorded_tokenizer
+from alibi_plugin.text.hf_tokenizer import codec_for
 
 
 class AlibiLanguageModel(FairseqLanguageModel):
@@ -46,7 +46,7 @@ class AlibiLanguageModel(FairseqLanguageModel):
     def build_model(cls, cfg: Any, task: Any) -> "AlibiLanguageModel":
         vocabulary = getattr(task, "alibi_vocabulary", None)
         if getattr(cfg, "document_mask", False) and vocabulary:
-            check_marked(recorded_tokenizer(vocabulary.files, vocabulary.origin).marks_documents, vocabulary.origin)
+            check_marked(codec_for(vocabulary).tokenizer.marks_documents, vocabulary.origin)
         return cls.from_config(cfg, task.source_dictionary, task.target_dictionary)
 
     @classmethod
@@ -60,7 +60,7 @@ class AlibiLanguageModel(FairseqLanguageModel):
 
     def target_log_probs(self, tokens: Tensor, target: Tensor) -> Tensor:
         """(B, T), zero at padded targets. Scores for `fairseq-eval-lm` without holding all the logits."""
-        return -self.decoder.predict(tokens).nll(target)
+        return -self.decoder.predict(self.decoder.as_window(tokens)).nll(target)
 
 
 def _add_quantization_noise(decoder: AlibiDecoder, rate: float, block: int) -> None:

@@ -63,6 +63,7 @@ class NetworkConfig:
     bos_id: int | None = setting(BOS, role=Role.DICTIONARY)
     pad_id: int = setting(PAD, role=Role.DICTIONARY)  # −1 for a vocabulary that has no id to spare
     eos_id: int = setting(EOS, role=Role.DICTIONARY)  # a text follows it
+    needs_start: bool = setting(False, role=Role.DICTIONARY)  # the model has never seen an input without that id first
     tokens_per_sample: int = setting(1024, role=Role.TRAINING, renews=r"^pointer\.train_length$")
     max_target_positions: int | None = setting(None, role=Role.TRAINING)
     add_bos_token: bool = setting(False, formats=_PLAIN)
@@ -72,6 +73,7 @@ class NetworkConfig:
     decoder_ffn_embed_dim: int = setting(2048, formats=_PLAIN)
     decoder_attention_heads: int = setting(8, formats=_PLAIN)
     kv_heads: int | None = setting(None, "key and value heads, each for a group of heads", formats=_PLAIN)
+    head_size: int | None = setting(None, "of each attention head (default: the width ÷ the heads)")
     activation_fn: str = setting("relu", f"of the feed-forward blocks: {', '.join(ACTIVATIONS)}", formats=_PLAIN)
     norm: str = setting("layer", f"kind of normalisation: {', '.join(NORMS)}")
     norm_epsilon: float = setting(NORM_EPSILON, "added to the variance in each normalisation", formats=_PLAIN)
@@ -85,6 +87,10 @@ class NetworkConfig:
     alibi_trainable_slopes: bool = setting(False, "learn the slopes", renews=_METHOD_WEIGHTS)
     attention_window: int | None = setting(None, "each token sees this many, itself included (0: all)")
     attention_backend: str = setting(DEFAULT_BACKEND, f"one of {', '.join(backend_names())}", role=Role.SPEED)
+
+    layer_slopes: bool = setting(False, "learn ALiBi's slopes for each layer", in_name=True, renews=_METHOD_WEIGHTS)
+    attention_sink: bool = setting(False, "add a learned key that every query sees", in_name=True, renews=r"\.sink\.")
+    late_sink: bool = setting(False, "a query sees the sink only once its window has left the first token behind")
 
     key_shift: bool = setting(False, "mix the previous token's key into each key", in_name=True, adds=r"\.key_shift\.")
     qk_norm: bool = setting(False, "RMS-normalise each head's queries and keys", in_name=True, adds=r"\.[qk]_gain$")
@@ -112,6 +118,7 @@ class NetworkConfig:
     adaptive_softmax_dropout: float = setting(0.0, role=Role.TRAINING)
     decoder_layerdrop: float = setting(0.0, role=Role.TRAINING)
     quant_noise_pq: float = setting(0.0, role=Role.TRAINING)  # adds a projection; the noise itself is fairseq's
+    freeze_embeddings: bool = setting(False, "train neither the input nor the output embeddings", role=Role.TRAINING)
     checkpoint_activations: bool = setting(False, role=Role.SPEED)
     offload_activations: bool = setting(False, role=Role.SPEED)
 
@@ -156,6 +163,10 @@ class NetworkConfig:
         return self.kv_heads or self.heads
 
     @property
+    def head_width(self) -> int:
+        return self.head_size or self.width // self.heads
+
+    @property
     def start_token(self) -> int:
         """What a text follows."""
         return self.bos_id if self.add_bos_token and self.bos_id is not None else self.eos_id
@@ -177,6 +188,7 @@ class NetworkConfig:
         """The flags, with one spelling for each meaning."""
         implied: dict[str, Any] = {"kv_heads": self.key_heads, "alibi_slopes": self.slopes}
         implied |= {"decoder_input_dim": self.input_width, "decoder_output_dim": self.output_width}
+        implied["head_size"] = None if self.head_width * self.heads == self.width else self.head_size
         options = parse_options(position_class(self.position).Options, self.position_options)
         implied["position_options"] = options and vars(options)
         return {name: getattr(self, name) for name in FLAGS} | implied
@@ -199,6 +211,8 @@ class NetworkConfig:
             trainable_slopes=self.alibi_trainable_slopes,
             options=self.position_options,
             layers=self.decoder_layers,
+            head_size=self.head_width,
+            layer_slopes=self.layer_slopes,
         )
         return position_class(self.position)(settings)
 
@@ -221,10 +235,11 @@ class NetworkConfig:
 
     def _check_sizes(self) -> None:
         sizes = ("decoder_layers", "decoder_embed_dim", "decoder_ffn_embed_dim", "decoder_attention_heads", "kv_heads")
-        for name in (*sizes, "tokens_per_sample", "attention_window"):
+        for name in (*sizes, "head_size", "tokens_per_sample", "attention_window"):
             if (size := getattr(self, name)) is not None and size < 1:
                 raise UserError(f"{flag(name)} must be at least 1, not {size}")
-        for whole, part in (("decoder_embed_dim", "decoder_attention_heads"), ("decoder_attention_heads", "kv_heads")):
+        multiples = [("decoder_embed_dim", "decoder_attention_heads")] if self.head_size is None else []
+        for whole, part in (*multiples, ("decoder_attention_heads", "kv_heads")):
             if getattr(self, whole) % (getattr(self, part) or 1):
                 raise UserError(
                     f"{flag(whole)} {getattr(self, whole)} must be a multiple of {flag(part)} {getattr(self, part)}"
@@ -239,6 +254,10 @@ class NetworkConfig:
     def _check_position(self) -> None:
         if not position_class(self.position).has_slopes and (self.slopes or self.alibi_trainable_slopes):
             raise UserError("--alibi-slopes and --alibi-trainable-slopes need --position alibi")
+        if self.layer_slopes and (self.position != "alibi" or self.alibi_trainable_slopes):
+            raise UserError("--layer-slopes needs --position alibi, and replaces --alibi-trainable-slopes")
+        if self.late_sink and not self.attention_sink:
+            raise UserError("--late-sink needs --attention-sink; add that, or drop it")
         if self.slopes and len(self.slopes) != self.heads:
             raise UserError(f"--alibi-slopes has {len(self.slopes)} values for {self.heads} heads; give one for each")
 

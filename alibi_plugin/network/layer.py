@@ -21,6 +21,7 @@ from alibi_plugin.kernels.common import has_values
 from alibi_plugin.kernels.products import ROUND_TOKENS, project
 from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
 from alibi_plugin.network.dropout import Dropout
+from alibi_plugin.network.sink import AttentionSink
 from alibi_plugin.positions import LayerPosition, Position, TokenPositions
 from alibi_plugin.positions.alibi import Alibi
 from alibi_plugin.positions.applying import apply_layer_position, apply_rotation, shared_bias
@@ -70,12 +71,12 @@ def visible_keys(start: int, time: int, window: int | None) -> int:
 class SelfAttention(nn.Module):
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__()
-        width, self.head_size, self.backend = config.width, config.width // config.heads, config.attention_backend
+        width, self.head_size, self.backend = config.width, config.head_width, config.attention_backend
         self.clip, self.window = config.clip_qkv, config.attention_window
         self.k_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.v_proj = nn.Linear(width, config.key_heads * self.head_size)
-        self.q_proj = nn.Linear(width, width)
-        self.out_proj = nn.Linear(width, width)
+        self.q_proj = nn.Linear(width, config.heads * self.head_size)
+        self.out_proj = nn.Linear(config.heads * self.head_size, width)
         for projection in (self.k_proj, self.v_proj, self.q_proj):
             nn.init.xavier_uniform_(projection.weight, gain=2**-0.5)
         nn.init.xavier_uniform_(self.out_proj.weight)
@@ -85,6 +86,7 @@ class SelfAttention(nn.Module):
         self.q_gain = nn.Parameter(torch.ones(config.heads, self.head_size)) if config.qk_norm else None
         self.k_gain = nn.Parameter(torch.ones(config.key_heads, self.head_size)) if config.qk_norm else None
         self.scalable_softmax = ScalableSoftmax(config.heads) if config.scalable_softmax else None
+        self.sink = AttentionSink(config) if config.attention_sink else None
         self.position: LayerPosition | None = None  # see Position.for_layer
 
     def forward(
@@ -103,6 +105,7 @@ class SelfAttention(nn.Module):
             q, k = _normalised(q, self.q_gain), _normalised(k, self.k_gain)
         keys = visible_keys(shared.start, x.size(1), window)
         place = TokenPositions(shared.positions, keys, kv_cache, window)
+        sink = None if self.sink is None else self.sink(_tail(q, last, dim=2), place)
         q, k, bias = self._with_position(x, q, k, shared, place, last)
         if self.scalable_softmax is not None:
             q, bias = self.scalable_softmax(q, bias, _tail(place.visible, last))
@@ -119,6 +122,7 @@ class SelfAttention(nn.Module):
             key_norm=None if kv_cache is None else kv_cache.key_norm,
             prefix=shared.prefix,
             documents=None if shared.documents is None else _tail(shared.documents, keys),
+            sink=sink,
         )
         if shared.observer is not None:
             shared.observer(call)
@@ -128,7 +132,9 @@ class SelfAttention(nn.Module):
         """The distance from which no key matters to any query, if ALiBi and this layer's QK-norm prove one."""
         if self.q_gain is None or self.k_gain is None or self.scalable_softmax is not None or type(method) is not Alibi:
             return None
-        slopes = method.current_slopes(self.q_gain.dtype)
+        if self.sink is not None and self.sink.is_late:  # which would take the reach for a window
+            return None
+        slopes = (self.position if isinstance(self.position, Alibi) else method).current_slopes(self.q_gain.dtype)
         return lasting_reach(self.q_gain, self.k_gain, slopes) if has_values(self.q_gain) else None
 
     def _heads(self, x: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class _SummedNll(torch.autograd.Function):
         return _total(nll, copy_log_prob)
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, Tensor | None]:
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, target, copy_log_prob, nll, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative, which needs all the logits
             log_probs = log_softmax(x @ weight.T)
@@ -90,4 +90,5 @@ class _SummedNll(torch.autograd.Function):
             grads = [errors.to(x.dtype) @ weight, errors.to(x.dtype).T @ x]
         else:
             grads = [(grad * scale).to(x.dtype) for grad in grads]
-        return grads[0], grads[1], None, None if copy_log_prob is None else -scale * (nll + copy_log_prob).sigmoid()
+        grad_weight = grads[1] if ctx.needs_input_grad[1] else None
+        return grads[0], grad_weight, None, None if copy_log_prob is None else -scale * (nll + copy_log_prob).sigmoid()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from alibi_plugin.attention import DistanceBias
@@ -52,6 +53,9 @@ class Transformer(nn.Module):
         attach_layer_positions(self.embed_positions, (layer.self_attn for layer in layers))
         self.pointer = Pointer(config.output_width, config.tokens_per_sample) if config.pointer else None
         self.neural_cache: NeuralCache | None = None
+        if config.freeze_embeddings:
+            self.embed_tokens.requires_grad_(False)
+            (self.adaptive_softmax or self.output_projection).requires_grad_(False)
 
     @property
     def num_layers(self) -> int:
@@ -117,6 +121,10 @@ class Transformer(nn.Module):
             copy_attentions=tuple(head(x, last, past, partial(remember, name)) for name, head in heads.items()),
             pad_id=self.config.pad_id,
         )
+
+    def as_window(self, tokens: Tensor) -> Tensor:
+        """(B, T) inputs that were cut out of a text, as the model expects them."""
+        return F.pad(tokens[:, 1:], (1, 0), value=self.config.eos_id) if self.config.needs_start else tokens
 
     def check_length(self, length: int) -> None:
         limit = self.embed_positions.max_length

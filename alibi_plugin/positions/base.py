@@ -65,6 +65,8 @@ class PositionSettings:
     trainable_slopes: bool = False
     options: str | None = None  # key=value,… for the fields of the method's `Options`
     layers: int = 1
+    head_size: int | None = None  # where it is not width ÷ heads
+    layer_slopes: bool = False  # only for alibi
 
 
 @dataclass(frozen=True)

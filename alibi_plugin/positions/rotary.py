@@ -45,7 +45,7 @@ class Rotary(Position):
 
     def __init__(self, settings: PositionSettings) -> None:
         super().__init__(settings)
-        if (size := settings.width // settings.heads) % 2:
+        if (size := settings.head_size or settings.width // settings.heads) % 2:
             raise UserError(f"rotary positions need an even head size, not {size}; change the width or heads")
         if self.options.base <= 1:
             raise UserError(f"the position option base must be above 1, not {self.options.base}")

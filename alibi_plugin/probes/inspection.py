@@ -70,7 +70,7 @@ def inspect_model(
 def _kv_cache(network: Transformer) -> dict[str, Any]:
     """For one text in generation. The limits are None for layers that keep every token."""
     config, layers = network.config, zip(network.layers, network.lasting_reaches(), strict=True)
-    in_layer = 2 * config.key_heads * (config.width // config.heads) * network.dtype.itemsize
+    in_layer = 2 * config.key_heads * config.head_width * network.dtype.itemsize
     kept = [narrowest(layer.self_attn.window, reach) for layer, reach in layers]
     most = sum(filter(None, kept)) * in_layer if all(kept) else None
     return {"bytes_per_token": in_layer * len(kept), "most_tokens": kept, "most_bytes": most}
@@ -93,7 +93,7 @@ def _measure(network: Transformer, text: Tensor) -> dict[str, Tensor]:
     hiddens: list[Tensor] = []
     calls: list[Call] = []
     with torch.enable_grad():
-        prediction = network.predict(text[None, :-1], hiddens=hiddens, observer=calls.append)
+        prediction = network.predict(network.as_window(text[None, :-1]), hiddens=hiddens, observer=calls.append)
         layers = [_measure_layer(call) for call in calls]
         only_last = F.pad(text[None, -1:], (len(text) - 2, 0), value=network.config.pad_id)
         (gradient,) = torch.autograd.grad(prediction.loss(only_last), hiddens[0])

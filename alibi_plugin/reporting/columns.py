@@ -62,6 +62,9 @@ def print_context(rows: list[ContextResult]) -> None:
         print(f"\nIn the control, all but the nearest {first.length} tokens come from {first.control_data}.")
     print(f"\nCopying, in nats: targets whose bigram last stood over {first.length} tokens back, and a repeated span.")
     print_table([_name(row) | _copying(row) for row in rows if row.tokens], text_columns=2)
+    if first.needles:
+        print("\nRetrieval: accuracy on the repeated span, by the depth of its first copy (0 is the window's start).")
+        print_table([_name(row) | _retrieval(row) for row in rows if row.needles], text_columns=2)
     print("\nLoss in nats by position, in the longest window. Each column has other targets.")
     print_table([_name(row) | _by_position(row) for row in rows if row.loss_by_position], text_columns=2)
     _explain_missing_intervals(rows)
@@ -98,6 +101,10 @@ def _copying(row: ContextResult) -> dict[str, str]:
         "gain over a new span": number(row.repeat_gain, 3),
         "its 95%": interval(row.repeat_gain_interval, 3),
     }
+
+
+def _retrieval(row: ContextResult) -> dict[str, str]:
+    return {f"at {each.depth:g}": f"{each.accuracy:.0%}" for each in row.needles}
 
 
 def _by_position(row: ContextResult) -> dict[str, str]:

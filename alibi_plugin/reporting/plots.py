@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
 
-from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.results import Needle, Result
 from alibi_plugin.reporting import charts
 from alibi_plugin.reporting.aggregate import (
     Curves,
@@ -83,7 +84,7 @@ def _draw_loss_by_position(axes: Axes, models: Models, x_label: str) -> None:
     axes.set_ylabel("loss in nats per token")
 
 
-def plot_context(rows: list[Result], path: Path) -> None:
+def plot_context(rows: Sequence[Result], path: Path) -> None:
     models = by_model(row for row in rows if row.tokens)
     gaps = {row.length: getattr(row, "repeat_gap", 0) or 1 for row in rows if row.tokens}
     repeats = {
@@ -103,6 +104,27 @@ def plot_context(rows: list[Result], path: Path) -> None:
         for axes in (same, bigrams, span):
             axes.axhline(0, color="grey", linewidth=0.8)
         charts.legend_below(same)
+
+
+def plot_needles(needles: list[Needle], path: Path) -> None:
+    """A heat map of length by depth for each model. Lengths that a model can't take are blank."""
+    models = grouped(needles, lambda each: each.checkpoint)
+    lengths, depths = sorted({each.length for each in needles}), sorted({each.depth for each in needles})
+    size = (1.2 + len(models) * max(3, 0.4 + 0.7 * len(lengths)), 1.4 + 0.45 * len(depths))
+    with charts.chart(path, panels=len(models), size=size, style={"axes.grid": False}) as panels:
+        for axes, (name, own) in zip(panels, models.items(), strict=True):
+            grid = [[math.nan] * len(lengths) for _ in depths]
+            for each in own:
+                row, column = depths.index(each.depth), lengths.index(each.length)
+                grid[row][column] = each.accuracy
+                colour = "black" if each.accuracy > 0.55 else "white"
+                axes.text(column, row, f"{each.accuracy:.0%}", ha="center", va="center", color=colour)
+            image = axes.imshow(grid, cmap="viridis", vmin=0, vmax=1, aspect="auto")
+            axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths])
+            axes.set_yticks(range(len(depths)), [f"{depth:g}" for depth in depths])
+            axes.set(title=fill(name, 30), xlabel="window length in tokens")
+        panels[0].set_ylabel("depth of the first copy\n(0: start, 1: end)")
+        panels[0].figure.colorbar(image, ax=panels, label="accuracy on the repeat", format="{x:.0%}")
 
 
 def plot_strides(windows: list[Result], sliding: list[Result], path: Path) -> None:

@@ -137,8 +137,8 @@ class TextCodec:
         """Some of a text's tokens. Only a lossless tokenizer can tell how much text they stand for."""
         if self.tokenizer.pretokenized or not self.tokenizer.lossless:
             return TokenStream(name, ids)
-        text = self.decode(ids.tolist())
-        return TokenStream(name, ids, words=count_words(text), size=len(text.encode()), is_lossless=UNK not in ids)
+        text, is_known = self.decode(ids.tolist()), self.unknown_id not in ids
+        return TokenStream(name, ids, words=count_words(text), size=len(text.encode()), is_lossless=is_known)
 
 
 def documents_within(ends: Iterable[tuple[str, int]], tokens: int) -> tuple[tuple[str, int], ...]:
@@ -164,7 +164,8 @@ def symbol_ids(symbols: list[str], vocabulary: Vocabulary) -> np.ndarray:
     for word in (SPECIALS[BOS], SPECIALS[EOS]):
         if word in symbols:
             logger.warning("the text has the word %s, which becomes that control token, as in fairseq", word)
-    return np.array([EOS if symbol == LINE_END else vocabulary.ids.get(symbol, UNK) for symbol in symbols], np.int64)
+    end = vocabulary.special_ids.get("eos_id", EOS)
+    return np.array([end if symbol == LINE_END else vocabulary.ids.get(symbol, UNK) for symbol in symbols], np.int64)
 
 
 def count_words(text: str) -> int:

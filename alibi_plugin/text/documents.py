@@ -19,6 +19,7 @@ from alibi_plugin.text.rows import csv_rows, json_rows, parquet_rows
 logger = logging.getLogger(__name__)
 
 BLANK_LINE = r"(?<=\n)[^\S\n]*\n"
+DOCUMENT_END = "\0\n"  # no clean text has a NUL
 
 _PAD_WORD = re.compile(r"(?<!\S)<pad>(?!\S)")
 _ODD_SPACES = "\u00a0\u2028\u0085\u200b"
@@ -46,6 +47,7 @@ class Reader:
     composes_accents: bool = True  # unless the text is pretokenized
     ends_line: bool = True  # a document gets a final line end if it has none
     marks_documents: bool = False  # each ends with a blank line, and has no other
+    ends_documents: bool = False  # each ends with DOCUMENT_END, and keeps its blank lines
     finds_articles: bool = False  # otherwise a file of WikiText is one document, which is faster
     drops_nul: bool = False  # from rows, for a download that the user can't correct
     unwrapped_documents: int = 0
@@ -105,7 +107,7 @@ class Reader:
 
     def _whole(self, pieces: Iterable[str], name: str, codec: str, is_wikitext: bool) -> Iterator[Document]:
         chunks = encoding.cleaned(pieces, name, codec, self.ends_line)
-        if not (is_wikitext and (self.finds_articles or self.marks_documents)):
+        if not (is_wikitext and (self.finds_articles or self.marks_documents or self.ends_documents)):
             yield Document(name, self._prepared(chunks, name))
             return
         for number, lines in groupby(_lines_by_article(chunks), key=lambda pair: pair[0]):
@@ -124,6 +126,8 @@ class Reader:
             if self.unwrap == "yes" or (first.count("\n") > 1 and is_hard_wrapped(first)):
                 self.unwrapped_documents += 1
                 chunks = encoding.chunks(unwrapped(chunks), name)
+        if self.ends_documents:
+            return _ended(chunks)
         return _marked(chunks) if self.marks_documents else chunks
 
     def _checked_words(self, chunks: Iterator[str], name: str) -> Iterator[str]:
@@ -191,3 +195,12 @@ def _marked(chunks: Iterable[str]) -> Iterator[str]:
             yield chunk
     if last:
         yield "\n"
+
+
+def _ended(chunks: Iterable[str]) -> Iterator[str]:
+    has_words = False
+    for chunk in chunks:
+        has_words = has_words or bool(chunk.strip())
+        yield chunk
+    if has_words:
+        yield DOCUMENT_END

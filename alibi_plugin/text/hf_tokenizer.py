@@ -3,16 +3,18 @@
 import json
 import math
 from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import SPECIALS
 from alibi_plugin.text.codec import TextCodec, TokenStream, count_words, documents_within
-from alibi_plugin.text.documents import Document, Reader
-from alibi_plugin.text.tokenizers import HuggingFace
+from alibi_plugin.text.documents import DOCUMENT_END, Document, Reader
+from alibi_plugin.text.tokenizers import LINE_END, HuggingFace, Tokenizer
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_MODEL, TOKENIZER_SETTINGS, WHOLE_TEXT, Vocabulary
 
 _FORMAT_VERSION = 2  # version 1 gave four of the model's ids to fairseq's special symbols
@@ -27,6 +29,7 @@ class PretrainedTokenizer(NamedTuple):
     unknown: int | None
     end: str | None  # the text of its EOS
     splits_specials: bool  # "<s>" in a text stays text
+    needs_start: bool = False  # it puts `start` before every text, so the model has seen no input without it
 
 
 def codec_for(vocabulary: Vocabulary) -> TextCodec:
@@ -39,6 +42,8 @@ def whole_text_vocabulary(tokenizer: PretrainedTokenizer, size: int, origin: str
     unused = (f"madeupword{number:04}" for number in range(size))
     words = (_symbol(pieces[index], index) if index in pieces else next(unused) for index in range(size))
     settings = {"format_version": _FORMAT_VERSION, "name": WHOLE_TEXT, **tokenizer._asdict()}
+    if not tokenizer.needs_start:
+        del settings["needs_start"]
     files = {TOKENIZER_MODEL: settings.pop("saved"), DICTIONARY: "".join(f"{word} 1\n" for word in words).encode()}
     return Vocabulary(files | {TOKENIZER_SETTINGS: json.dumps(settings).encode()}, origin)
 
@@ -93,6 +98,14 @@ class WholeTextCodec(TextCodec):
     def prompt_ids(self, prompt: str) -> list[int]:
         text = "".join(self.reader().text(prompt, "the prompt"))
         return self._checked(self._piece(text, 0, len(text))[:, 0]).tolist()
+
+    @property
+    def document_end(self) -> list[int]:
+        """What follows each document of a corpus: the model's end of text, and then what a text follows."""
+        return [*dict.fromkeys(each for each in (self.end_token, self.start_id) if each is not None)]
+
+    def document_ids(self, text: str) -> list[int]:
+        return [*self._checked(self._encoded(text, 0, len(text))[:, 0]).tolist(), *self.document_end]
 
     def decode(self, ids: list[int]) -> str:
         return self.tokenizer.library.decode(ids, skip_special_tokens=False)
@@ -162,3 +175,35 @@ class WholeTextCodec(TextCodec):
             piece = self.tokenizer.library.id_to_token(last)
             raise UserError(f"the text has {piece!r}, which the tokenizer knows and the model does not; replace it")
         return ids
+
+
+@dataclass(frozen=True)
+class WholeText(Tokenizer):
+    """A pretrained model's tokenizer, for `prepare`. Each document is one line of the corpus's index."""
+
+    name: ClassVar[str] = WHOLE_TEXT
+    pretokenized: ClassVar[bool] = False
+    subwords: ClassVar[bool] = True
+    cuts_at: ClassVar[bytes] = DOCUMENT_END.encode()
+
+    recorded: tuple[tuple[str, bytes], ...] = ()  # the vocabulary's files
+
+    @classmethod
+    def of(cls, vocabulary: Vocabulary) -> "WholeText":
+        return cls(vocabulary.files[TOKENIZER_MODEL], recorded=tuple(vocabulary.files.items()))
+
+    @cached_property
+    def _codec(self) -> WholeTextCodec:
+        return WholeTextCodec(Vocabulary(self.files(), "the model"))
+
+    def reader(self, **options: Any) -> Reader:
+        return self._codec.reader(unwrap=self.unwrap, ends_documents=True, **options)
+
+    def tokenize(self, text: str, continues: bool = False) -> list[str]:
+        symbols = []
+        for document in filter(str.strip, text.split(DOCUMENT_END)):
+            symbols += [*map(self._codec.symbols.__getitem__, self._codec.document_ids(document)[:-1]), LINE_END]
+        return symbols
+
+    def files(self) -> dict[str, bytes]:
+        return dict(self.recorded)

@@ -33,6 +33,7 @@ class Tokenizer:
     name: ClassVar[str] = "none"
     pretokenized: ClassVar[bool] = True
     subwords: ClassVar[bool] = False
+    cuts_at: ClassVar[bytes] = b""  # if not every line end will do: where parts of a text can be tokenized apart
 
     model: bytes = b""
     language: str = "en"

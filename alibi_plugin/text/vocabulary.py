@@ -11,7 +11,7 @@ from typing import Any
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import write_bytes
-from alibi_plugin.options import SPECIALS
+from alibi_plugin.options import PAD, SPECIALS, UNK
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,17 @@ class Vocabulary:
     @property
     def special_ids(self) -> dict[str, Any]:
         """For `NetworkConfig`."""
-        return {"bos_id": None, "pad_id": -1, "eos_id": self.pretrained["start"]} if self.pretrained else {}
+        if not (settings := self.pretrained):
+            return {}
+        return {"bos_id": None, "pad_id": -1, "eos_id": settings["start"], "needs_start": "needs_start" in settings}
+
+    @property
+    def pad_id(self) -> int:
+        return self.special_ids.get("pad_id", PAD)
+
+    @property
+    def unknown_id(self) -> int | None:
+        return self.pretrained["unknown"] if self.pretrained else UNK
 
     @cached_property
     def symbols(self) -> list[str]:
@@ -64,11 +74,22 @@ class Vocabulary:
         """As fairseq's own class, for its model."""
         from fairseq.data import Dictionary
 
-        return Dictionary.load(io.StringIO(self.files[DICTIONARY].decode("utf-8-sig"), newline=None))
+        if not self.pretrained:
+            return Dictionary.load(io.StringIO(self.files[DICTIONARY].decode("utf-8-sig"), newline=None))
+        dictionary, start = Dictionary(), self.pretrained["start"]
+        dictionary.symbols, dictionary.indices, dictionary.count = self.symbols, self.ids, [1] * len(self.symbols)
+        dictionary.bos_index = dictionary.eos_index = start
+        dictionary.pad_index, dictionary.nspecial = self.pad_id, 0
+        dictionary.unk_index = -1 if self.unknown_id is None else self.unknown_id
+        dictionary.special_ids = self.special_ids
+        return dictionary
 
     def completed_by(self, other: "Vocabulary") -> "Vocabulary":
         """With the other's tokenizer, if this records none."""
         return self if TOKENIZER_SETTINGS in self.files else Vocabulary(other.files | self.files, self.origin)
+
+    def reads_like(self, other: "Vocabulary") -> bool:
+        return self.files == other.files or (self.symbols == other.symbols and self._tokenizer() == other._tokenizer())
 
     def check_same_as(self, other: "Vocabulary") -> None:
         """The same words in another order would score without complaint, and mean nothing."""
@@ -86,7 +107,7 @@ class Vocabulary:
             return
         raise UserError(
             f"the dictionary {other.origin} differs from that of {self.origin} ({difference}); "
-            "prepare the text again with --srcdict set to the dict.txt of the model's training data"
+            "prepare the text again with --srcdict set to the checkpoint, or to the dict.txt of its training data"
         )
 
     def save(self, folder: Path) -> None:
@@ -100,6 +121,9 @@ class Vocabulary:
 
     def _tokenizer(self) -> object:
         """What decides how text becomes symbols, if that is recorded."""
+        if self.pretrained:  # an export's differs in what it puts before a text, which we do ourselves
+            parts = json.loads(self.files[TOKENIZER_MODEL]) | dict.fromkeys(["post_processor", "padding", "truncation"])
+            return json.dumps([parts, self.pretrained["start"], self.pretrained["end"]], sort_keys=True)
         settings = self.files.get(TOKENIZER_SETTINGS)
         return settings and (*re.findall(rb'"(?:name|language)":\s*"(.*?)"', settings), self.files.get(TOKENIZER_MODEL))
 

@@ -23,7 +23,7 @@ from alibi_plugin.training.text import Text, shard_folders
 
 Changes = dict[str, tuple[Any, Any]]  # by setting: the checkpoint's value, and the command's
 
-_OF_THE_METHOD = ("position", "position_options", "alibi_slopes", "alibi_trainable_slopes")
+_OF_THE_METHOD = ("position", "position_options", "alibi_slopes", "alibi_trainable_slopes", "layer_slopes")
 _NOT_INHERITED = (CHANGEABLE - {"quant_noise_pq"}) | {"_name", "add_bos_token", *_OF_THE_METHOD}
 
 
@@ -120,7 +120,8 @@ def _optimizer_of(cfg: Any) -> str:
         precision = "--fp16 or --bf16"
     else:
         precision = "--amp" if common.get("amp") else "float32"
-    return f"--optimizer {settings(cfg, 'optimizer').get('_name')} in {precision}"
+    frozen = " and --freeze-embeddings" if settings(cfg, "model").get("freeze_embeddings") else ""
+    return f"--optimizer {settings(cfg, 'optimizer').get('_name')} in {precision}{frozen}"
 
 
 def new_run_from(path: Path) -> str:

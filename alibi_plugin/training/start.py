@@ -85,14 +85,14 @@ def choose_start(cfg: Any) -> Start:
     restore = folder.file_to_restore(cfg.checkpoint.restore_file)
     resets = {name for name in RESETS if cfg.checkpoint[name]}
     if last := _read_last(folder, vocabulary, can_do_without=restore is not None and folder.holds(restore)):
-        text = Text(cfg, len(vocabulary.symbols), last.record.hashes)
+        text = Text(cfg, vocabulary, last.record.hashes)
         last.check_same_run(cfg, text)
         kind, path, resets = _with_last(last.record, restore, folder, cfg.checkpoint, text, resets)
         saved: SavedRun | None = last if path == last.path else SavedRun(path, vocabulary)
     else:
         kind, source = _without_last(restore, folder, cfg, resets)
         saved = SavedRun(source, vocabulary) if source else None
-        text = Text(cfg, len(vocabulary.symbols), saved.record.hashes if saved else {})
+        text = Text(cfg, vocabulary, saved.record.hashes if saved else {})
         if kind == Kind.FINETUNE:
             resets = set(RESETS)
         elif saved and kind == Kind.STEP_BACK:  # the file stands for the last checkpoint

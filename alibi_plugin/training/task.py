@@ -64,11 +64,27 @@ class AlibiTask(LanguageModelingTask):
         task.alibi_vocabulary = vocabulary
         return task
 
+    @classmethod
+    def setup_dictionary(cls, args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        """A pretrained model keeps its own ids, where fairseq would put four symbols before them."""
+        if not (args.data and (vocabulary := shared_vocabulary(args.data)).pretrained):
+            return super().setup_dictionary(args, **kwargs)
+        if args.add_bos_token or args.output_dictionary_size >= 0 or str(args.sample_break_mode) == "complete_doc":
+            unsuited = "--add-bos-token, --output-dictionary-size and --sample-break-mode complete_doc"
+            raise UserError(f"{args.data} has a pretrained model's ids, which don't go with {unsuited}; remove that")
+        return vocabulary.dictionary, vocabulary.dictionary
+
+    @property
+    def has_own_ids(self) -> bool:
+        return bool(self.alibi_vocabulary and self.alibi_vocabulary.pretrained)
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | (make_record(self.alibi_vocabulary) if self.alibi_vocabulary else {})
 
     def build_model(self, args: Any, from_checkpoint: bool = False) -> Any:
         name = str(getattr(args, "_name", ""))
+        if self.has_own_ids and not name.startswith(ARCHITECTURE):
+            raise UserError(f"{self.args.data} has a pretrained model's ids, so it needs --arch {ARCHITECTURE}")
         try:
             with out_of_memory_advice("the model's sizes"):
                 model = super().build_model(args, from_checkpoint)
@@ -165,6 +181,8 @@ class AlibiTask(LanguageModelingTask):
         return loader_of_every_token(self, super().eval_lm_dataloader, *args, **kwargs)
 
     def inference_step(self, *args: Any, **kwargs: Any) -> Any:
+        if self.has_own_ids:
+            raise UserError("fairseq can't generate with a pretrained model's ids; use `alibi-lm generate`")
         return continue_prompts(self, super().inference_step, *args, **kwargs)
 
     def build_bpe(self, args: Any) -> Any:

@@ -13,7 +13,6 @@ from alibi_plugin.data.index import check_index
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import sha256
 from alibi_plugin.names import path_sha256
-from alibi_plugin.options import PAD
 from alibi_plugin.text.vocabulary import DICTIONARY, Vocabulary
 
 Split = list[Path]  # the files that it is spread over, without their endings
@@ -52,8 +51,8 @@ def stamp(*paths: Path) -> list[int]:
 class Text:
     """Opening it checks and hashes every file that is not among the `known` ones of an earlier start."""
 
-    def __init__(self, cfg: Any, words: int, known: dict[str, list[Any]]) -> None:
-        self.words = words
+    def __init__(self, cfg: Any, vocabulary: Vocabulary, known: dict[str, list[Any]]) -> None:
+        self.words, self.pad_id = len(vocabulary.symbols), vocabulary.pad_id
         self._known = known
         self.hashes: dict[str, list[Any]] = {}  # by file: its SHA-256, and its stamp at that time
         folders, flags = shard_folders(cfg.task.data), cfg.dataset
@@ -116,7 +115,7 @@ class Text:
         ids = np.memmap(f"{part}.bin", check_index(part), "r")
         if ids.max() >= self.words:
             raise UserError(f"{part}.bin has ids beyond its dictionary; prepare the corpus again")
-        if is_scored and (ids == PAD).any():
+        if is_scored and (ids == self.pad_id).any():
             raise UserError(f"{part}.bin has the word <pad>, which would never be scored; replace it and prepare again")
 
 

@@ -178,3 +178,28 @@ def test_short_documents_are_crossed_with_a_note():
 )
 def test_mistakes_get_one_line(corpus, trained, capsys, flags, message):
     assert message in refusal(capsys, "context", corpus, "--path", trained(), flags)
+
+
+@pytest.mark.parametrize(("depth", "first"), [(0, 0), (0.5, 24), (1, 49)])
+def test_the_first_copy_stands_at_its_depth(depth, first):
+    passages = Passages.of(counting(500), counting(300, start=10_000), [32, 64], 16)
+    repeated, new, _ = passages.repeats(64, depth)
+    assert repeated.shape == (2, 65) and (repeated[:, first : first + 8] == repeated[:, -8:]).all()
+    assert np.flatnonzero((repeated != new).any(0)).tolist() == [*range(first, first + 8)]
+    assert (new == passages.repeats(64)[1]).all()
+
+
+def test_the_grid_of_needles_is_that_of_a_naive_loop(corpus, trained, tmp_path, capsys):
+    paths, plot = [trained("--pointer"), trained("--attention-window 8")], tmp_path / "grid.png"
+    rows = context(tmp_path, corpus, "--path", *paths, "--lengths 32,128 --depths 1,0,0.5 --depth-plot", plot)
+    needles = json.loads((tmp_path / "context.json").read_text())["needles"]
+    assert [(each["length"], each["depth"]) for each in needles] == [(x, y) for x in (32, 128) for y in (0, 0.5, 1)] * 2
+    assert "at 0.5" in capsys.readouterr().out and plot.stat().st_size
+    assert needles[3]["nll"] == pytest.approx(rows[1]["repeat_nll"], abs=1e-5)
+    assert needles[9]["nll"] == pytest.approx(needles[9]["nll_without"], abs=1e-5)  # beyond its windows
+    passages = Passages.of(read_split(corpus, "valid"), read_split(corpus, "train"), [32, 128], 2**13)
+    tokens = torch.from_numpy(passages.repeats(128, 0.5)[0])
+    log_probs = alibi_plugin.load(paths[0]).network(tokens[:, :-1])[:, -4:]
+    assert needles[4]["accuracy"] == pytest.approx((log_probs.argmax(2) == tokens[:, -4:]).float().mean().item())
+    assert needles[4]["nll"] == pytest.approx(-log_probs.gather(2, tokens[:, -4:, None]).mean().item(), abs=1e-5)
+    assert "from 0 to 1" in refusal(capsys, "context", corpus, "--path", paths[0], "--depths 0,2")

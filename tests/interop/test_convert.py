@@ -1,4 +1,4 @@
-"""BLOOM and MPT models as checkpoints. The oracle is the same model in `transformers`."""
+"""Models of `transformers` as checkpoints. The oracle is the same model in `transformers`."""
 
 import json
 import sys
@@ -17,6 +17,8 @@ from alibi_plugin.interop.export import export
 AS_SAVED = TEXT + "e\u0301 <unk> with no last line end"
 PROMPT = "It was late in the autumn when the two travellers came\n\ndown from the"
 ONLY_EOS = {"eos_token": "<|endoftext|>"}
+LLAMA = {"intermediate_size": 64, "num_key_value_heads": 2, "max_position_embeddings": 512}
+FALCON_RW = {"alibi": True, "multi_query": False, "parallel_attn": False, "max_position_embeddings": 512}
 
 
 @pytest.fixture
@@ -32,12 +34,22 @@ def text(tmp_path):
         ("bloom", {"num_attention_heads": 8, "tie_word_embeddings": False, "layer_norm_epsilon": 0.01, "spare_ids": 5}),
         ("mpt", {"specials": ONLY_EOS, "attn_config": {"softmax_scale": 0.9}}),
         ("mpt", {"attn_config": {"clip_qkv": 0.5}}),
+        ("gpt2", {"specials": ONLY_EOS, "n_positions": 512, "n_inner": 80}),
+        ("llama", LLAMA | {"rope_parameters": {"rope_theta": 500.0}, "attention_bias": True, "mlp_bias": True}),
+        ("llama", LLAMA | {"tie_word_embeddings": True, "head_dim": 12, "hidden_act": "gelu_pytorch_tanh"}),
+        ("mistral", LLAMA | {"sliding_window": 37}),
+        ("qwen2", LLAMA | {"specials": ONLY_EOS}),
+        ("qwen3", LLAMA | {"specials": ONLY_EOS, "head_dim": 16, "rms_norm_eps": 0.01}),
+        ("falcon", FALCON_RW | {"bias": True}),
     ],
 )
-def test_a_converted_model_equals_transformers(kind, options, text, tmp_path, capsys):
+def test_a_converted_model_equals_transformers(kind, options, text, tmp_path, capsys, monkeypatch):
     theirs, tokenizer = their_model(tmp_path / "model", kind, **options)
     alibi_lm("convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
     assert "checked in transformers" in capsys.readouterr().out
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    # Falcon would round slope × position to bfloat16. Its six slopes here are powers of two.
+    monkeypatch.setattr(torch.Tensor, "bfloat16", lambda x: x)
     model, ids = alibi_plugin.load(tmp_path / "a.pt"), ids_of(tokenizer, AS_SAVED)
     losses = naive_losses(theirs, ids, 512)
     assert len(losses) > 1024
@@ -48,7 +60,7 @@ def test_a_converted_model_equals_transformers(kind, options, text, tmp_path, ca
     never = list(model.network.config.fillers)
     prompt = torch.tensor([ids_of(tokenizer, "It was\nlate")])
     written = theirs.generate(prompt, max_new_tokens=8, suppress_tokens=never, eos_token_id=None)
-    assert model.generate("It was\nlate", 8) == tokenizer.decode(written[0, 1:])
+    assert model.generate("It was\nlate", 8) == tokenizer.decode(written[0, 1:]).split(tokenizer.eos_token)[0]
     alibi_lm("export --path", tmp_path / "a.pt", "--out", tmp_path / "again")
 
 
@@ -60,6 +72,23 @@ def test_mpts_own_slopes_are_kept_and_what_we_lack_is_refused(tmp_path, capsys):
     their_model(tmp_path / "normed", "mpt", attn_config={"qk_ln": True})
     assert "qk_ln" in refusal(capsys, "convert --path", tmp_path / "normed", "--out", tmp_path / "b.pt")
     assert not (tmp_path / "b.pt").exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "named"),
+    [
+        ("llama", LLAMA | {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}, "rope_type"),
+        ("llama", LLAMA | {"hidden_act": "mish"}, "mish"),
+        ("qwen2", LLAMA | {"use_sliding_window": True}, "use_sliding_window"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("falcon", FALCON_RW | {"parallel_attn": True}, "parallel_attn"),
+        ("gpt_neox", {"intermediate_size": 64}, "gpt_neox"),
+    ],
+)
+def test_a_setting_that_we_lack_is_refused_by_name(kind, options, named, tmp_path, capsys):
+    their_model(tmp_path / "model", kind, **options)
+    assert named in refusal(capsys, "convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
+    assert not (tmp_path / "a.pt").exists()
 
 
 def changed_mpt(folder, attention, **others):

@@ -68,7 +68,7 @@ def test_a_gpu_moves_less_memory_than_for_plain_cross_entropy(monkeypatch, dtype
     x, weight = (torch.empty(rows, width, device="meta", dtype=dtype) for rows in (tokens, words))
     target = torch.zeros(tokens, dtype=torch.long, device="meta")
     with Traffic() as ours:
-        _, *grads = output_layer._nll_and_gradients(x, weight, target, torch.empty(tokens, device="meta"))
+        _, *grads = output_layer._nll_and_gradients(x, weight, target, torch.empty(tokens, device="meta"), True)
         [(grad * 2).to(dtype) for grad in grads]
     with Traffic() as plain:
         logits = x.requires_grad_() @ weight.requires_grad_().T

@@ -65,6 +65,11 @@ class Problem:
         return Call(*leaves[:3], bias, self.window, padding, scale=self.scale, documents=documents), leaves
 
     def weights(self, call, leaves):
+        scores, real = self.scores(call, leaves)
+        return scores.softmax(-1) * real
+
+    def scores(self, call, leaves):
+        """With −∞ for hidden keys, and (B, 1, T, 1) that are false at padded queries."""
         keys = torch.arange(self.keys, device=self.device)
         own = keys[self.keys - call.q.size(2) :]
         distance = own[:, None] - keys
@@ -82,7 +87,7 @@ class Problem:
             seen = seen & (call.documents[:, None, own, None] == call.documents[:, None, None])
         real = ~call.padding if self.padded else torch.ones_like(keys, dtype=torch.bool)[None]
         seen = seen & (real[:, None, None] | (distance == 0))
-        return scores.masked_fill(~seen, -math.inf).softmax(-1) * real[:, None, own, None]
+        return scores.masked_fill(~seen, -math.inf), real[:, None, own, None]
 
     def check(self, backend, tolerance=1e-4):
         """Each result is within `tolerance` of the formula's largest value in it, or of 1."""

@@ -90,10 +90,12 @@ def shaken(model):
     return model
 
 
-def their_model(folder, kind, specials=None, spare_ids=0, **settings):
+def their_model(folder, kind, specials=None, spare_ids=0, adds_bos=False, **settings):
     """Saves it, and returns it with its tokenizer. `specials` has the tokenizer's, by role."""
     specials = specials or {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
     library = tokenizers.Tokenizer.from_str(byte_level(tuple(specials.values())))
+    if adds_bos:
+        library.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", None, [("<s>", 1)])
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=library, **specials)
     sizes = {
         "hidden_size": 48,
@@ -109,11 +111,12 @@ def their_model(folder, kind, specials=None, spare_ids=0, **settings):
 
 
 @torch.inference_mode()
-def naive_losses(model, ids, length):
-    """Of all but the first id, in windows that don't overlap."""
+def naive_losses(model, ids, length, start=None):
+    """Of all but the first id, in windows that don't overlap. `start` replaces the first input of each."""
     losses = []
     for first in range(0, len(ids) - 1, length):
         window = torch.tensor(ids[first : first + length + 1])
+        window[0] = window[0] if start is None else start
         logits = model(window[None, :-1]).logits[0].double()
         losses += (logits.logsumexp(1) - logits.gather(1, window[1:, None])[:, 0]).tolist()
     return losses

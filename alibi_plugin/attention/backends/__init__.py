@@ -27,15 +27,19 @@ class Backend(NamedTuple):
     obstacle: Callable[[Call], str | None] = lambda call: None  # why it can't do a call, if it can't
     pays: Callable[[Call], bool] = lambda call: False  # whether `auto` should take it for a call
     proven: bool = False  # otherwise `auto` first compares it with the reference on this machine
+    takes_sink: bool = False  # whether it honours a call's `sink`
+
+    def refusal(self, call: Call) -> str | None:
+        return "it has no attention sink" if call.sink is not None and not self.takes_sink else self.obstacle(call)
 
 
 # `auto` takes the last one that pays, can do the call and is trusted.
 _registry = {
-    "reference": Backend(reference_attention, proven=True),
-    "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True),
+    "reference": Backend(reference_attention, proven=True, takes_sink=True),
+    "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True, takes_sink=True),
     "flex": Backend(flex_attention, flex_obstacle, flex_pays),
-    "native": Backend(native_attention, native_obstacle, native_pays, proven=True),
-    "triton": Backend(triton_attention, triton_obstacle, triton_pays),
+    "native": Backend(native_attention, native_obstacle, native_pays, proven=True, takes_sink=True),
+    "triton": Backend(triton_attention, triton_obstacle, triton_pays, takes_sink=True),
 }
 
 
@@ -51,14 +55,14 @@ def backend_names() -> tuple[str, ...]:
 def run_backend(call: Call, name: str) -> Tensor:
     if name == "auto":
         return _run_best(call)
-    if obstacle := _registry[name].obstacle(call):
+    if obstacle := _registry[name].refusal(call):
         raise UserError(f"the {name} attention back end can't run this: {obstacle}; use auto or sdpa")
     return _registry[name].run(call)
 
 
 def _run_best(call: Call) -> Tensor:
     for name, backend in list(_registry.items())[::-1]:
-        if not backend.pays(call) or backend.obstacle(call):
+        if not backend.pays(call) or backend.refusal(call):
             continue
         if backend.proven:
             return backend.run(call)
@@ -77,7 +81,7 @@ def explain_choice(call: Call) -> tuple[str, list[str]]:
     """The back end that `auto` takes, and why it passes over each that it would prefer."""
     reasons: list[str] = []
     for name, backend in list(_registry.items())[::-1]:
-        reason = backend.obstacle(call) or (None if backend.pays(call) else "it is slower here")
+        reason = backend.refusal(call) or (None if backend.pays(call) else "it is slower here")
         if not (reason or backend.proven or is_trusted(backend.run, *Setting.of(name, call))):
             reason = "it failed its check"
         if not reason:

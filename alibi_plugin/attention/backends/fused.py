@@ -1,9 +1,11 @@
 """The back ends that run our own kernels: `native` in C++ on a CPU, and `triton` on a GPU."""
 
 import importlib.util
+import math
 import os
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from alibi_plugin.attention.bias import DecayBias
@@ -20,7 +22,7 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def native_attention(call: Call) -> Tensor:
-    return fused_attention(call, "native").out
+    return _with_sink(call, fused_attention(call, "native"))
 
 
 def native_obstacle(call: Call) -> str | None:
@@ -34,7 +36,7 @@ def native_pays(call: Call) -> bool:
 
 
 def triton_attention(call: Call) -> Tensor:
-    return fused_attention(call, "triton").out
+    return _with_sink(call, fused_attention(call, "triton"))
 
 
 def triton_obstacle(call: Call) -> str | None:
@@ -67,6 +69,15 @@ def fused_obstacle(call: Call) -> str | None:
 def fused_attention(call: Call, kernel: str) -> Results:
     out, *others = run_operator(kernel_inputs(call, kernel))
     return Results(out.to(working_dtype(call)), *others)
+
+
+def _with_sink(call: Call, results: Results) -> Tensor:
+    """Attention over disjoint keys merges exactly, with each part weighted by its share of the denominator."""
+    if call.sink is None:
+        return results.out
+    lead = (math.log(2) * results.log_sums - call.sink.scores)[..., None]
+    of_sink = F.dropout((-lead).sigmoid(), call.dropout) * call.for_each_head(call.sink.value)
+    return torch.addcmul(of_sink, lead.sigmoid(), results.out).to(results.out.dtype)
 
 
 def kernel_inputs(call: Call, kernel: str) -> Inputs:

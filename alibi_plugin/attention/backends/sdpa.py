@@ -58,12 +58,16 @@ def _shared_mask(call: Call, rows: int, span: int) -> Tensor | None:
 
 def _rows(call: Call, queries: slice, keys: slice, shared: Tensor | None) -> Tensor:
     k, v = call.for_each_head(call.k[:, :, keys]), call.for_each_head(call.v[:, :, keys])
+    past = call.k.size(2) - call.q.size(2)
+    rows = slice(queries.start - past, queries.stop - past)
     if shared is None:
         q, added = call.block(queries, keys)
     else:
-        past = call.k.size(2) - call.q.size(2)
-        q = call.q[:, :, queries.start - past : queries.stop - past]
-        added = shared[..., -q.size(2) :, -k.size(2) :]
+        q, added = call.q[:, :, rows], shared[..., rows.start - rows.stop :, -k.size(2) :]
+    if call.sink is not None:  # a key of zeros, whose score is all in the mask
+        value = call.for_each_head(call.sink.value).expand(len(v), -1, -1, -1)
+        k, v = F.pad(k, (0, 0, 0, 1)), torch.cat([v, value.to(v.dtype)], dim=2)
+        added = torch.cat([added.expand(*q.shape[:3], -1), call.sink.scores[:, :, rows, None]], dim=3)
     # CUDA's kernels want the inputs' own dtype, and an aligned start, which a copy has.
     return _kernel(call, q, k, v, added if q.is_cpu else added.to(q.dtype, copy=True))
 

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointError, _StopRecomputationError
 from alibi_plugin.attention.backends.fused import working_dtype
 from alibi_plugin.attention.backends.reference import reference_attention
 from alibi_plugin.attention.bias import Bias, DecayBias, DistanceBias, geometric_slopes, linear_bias
-from alibi_plugin.attention.call import Call
+from alibi_plugin.attention.call import Call, Sink
 from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.kernels.common import constant_when_compiled, retried
 
@@ -44,6 +44,7 @@ class Setting(NamedTuple):
     windowed: bool
     decodes: bool
     drops: bool
+    has_sink: bool
     trains: bool
     learns_bias: bool
 
@@ -52,8 +53,8 @@ class Setting(NamedTuple):
         q, masks = call.q, (call.multiplier is not None, call.padding is not None, call.documents is not None)
         sizes = int(q.size(1)), int(call.k.size(1)), int(q.size(3))
         variant = bool(call.span < call.k.size(2)), bool(q.size(2) <= _FEW_QUERIES), call.dropout > 0
-        learning = call.trains, call.learns_bias
-        return cls(backend, q.device, working_dtype(call), *sizes, call.kind, *masks, *variant, *learning)
+        others = call.sink is not None, call.trains, call.learns_bias
+        return cls(backend, q.device, working_dtype(call), *sizes, call.kind, *masks, *variant, *others)
 
 
 _verdicts: dict[Setting, bool] = {}
@@ -99,7 +100,8 @@ def _small_call(setting: Setting) -> tuple[Call, list[Tensor]]:
     places = torch.arange(length, device=q.device).expand(2, -1)
     padding, documents = places % 7 == 3 if setting.padded else None, (places > 70).long() if setting.packed else None
     bias, learned = _small_bias(setting, places, q.size(2))
-    call = Call(q, k, v, bias, window, padding, _DROPOUT * setting.drops, documents=documents)
+    sink = Sink(q[..., 0].float(), v[:1, :, :1]) if setting.has_sink else None
+    call = Call(q, k, v, bias, window, padding, _DROPOUT * setting.drops, documents=documents, sink=sink)
     return call, [x for x in (q, k, v, *learned) if x.requires_grad]
 
 

@@ -51,7 +51,7 @@ def _write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
         "intermediate_size": config.decoder_ffn_embed_dim,
         "attention_dropout": config.attention_dropout,
         "tie_word_embeddings": config.share_decoder_input_output_embed or config.tie_adaptive_weights,
-        "network": asdict(config) | {"tie_adaptive_proj": False},
+        "network": asdict(config) | {"tie_adaptive_proj": False, "freeze_embeddings": False},
     }
     if limit := network.embed_positions.max_length:
         settings["max_position_embeddings"] = limit

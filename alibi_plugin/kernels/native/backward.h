@@ -61,6 +61,8 @@ class Backward {
             for (int at = i * width; at < (i + 1) * width; at += LANES)
                 products += load(out + at) * load(upstream_rows + at);
             mean_upstream[i] = total(products), log_sum[i] = call.log_sums.at(head, tile.query + i);
+            // Each score then gains its weight times that gradient.
+            if (call.grad_log_sums) mean_upstream[i] -= LOG2_E * call.grad_log_sums.at(head, tile.query + i);
         }
     }
 

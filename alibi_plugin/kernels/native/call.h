@@ -47,7 +47,8 @@ struct Call {
     double scale, dropout;
     View q, k, v, bias, multiplier, starts, padding, key_norm, seed;  // fused.py describes them
     View out, log_sums, firsts;
-    View grad_out, grad_q, grad_k, grad_v, grad_bias, grad_by_query, grad_multiplier;
+    View grad_out, grad_log_sums;
+    View grad_q, grad_k, grad_v, grad_bias, grad_by_query, grad_multiplier;
 
     int past() const { return keys - queries; }
     int width() const { return whole_vectors(size); }

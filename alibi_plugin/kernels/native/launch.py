@@ -5,7 +5,7 @@ from ctypes import Structure, c_double, c_int64, c_void_p
 from torch import Tensor
 
 from alibi_plugin.kernels.native import library
-from alibi_plugin.kernels.operators import DTYPES, KINDS, Gradients, Inputs, Results
+from alibi_plugin.kernels.operators import DTYPES, KINDS, Gradients, Inputs, Results, Upstream
 
 _INPUT_TENSORS = Inputs._fields[: Inputs._fields.index("kind")]
 
@@ -20,7 +20,7 @@ class _Call(Structure):
         *((name, c_int64) for name in ("batch", "heads", "key_heads", "queries", "keys", "size", "window")),
         *((name, c_int64) for name in ("kind", "dtype")),
         *((name, c_double) for name in ("scale", "dropout")),
-        *((name, _View) for name in (*_INPUT_TENSORS, *Results._fields, "grad_out", *Gradients._fields)),
+        *((name, _View) for name in (*_INPUT_TENSORS, *Results._fields, *Upstream._fields, *Gradients._fields)),
     )
 
 
@@ -28,8 +28,8 @@ def forward(inputs: Inputs, results: Results) -> None:
     library.run("attention_forward", _call(inputs, *results))
 
 
-def backward(inputs: Inputs, results: Results, grad_out: Tensor, grads: Gradients) -> None:
-    library.run("attention_backward", _call(inputs, *results, grad_out, *grads))
+def backward(inputs: Inputs, results: Results, upstream: Upstream, grads: Gradients) -> None:
+    library.run("attention_backward", _call(inputs, *results, *upstream, *grads))
 
 
 def _call(inputs: Inputs, *others: Tensor | None) -> _Call:

@@ -16,7 +16,8 @@ struct OutputLayer {
     const float *x, *weight;
     float* out;  // each token's loss
     const int64_t* target;
-    float *kept, *grad_x, *grad_weight;  // only for gradients. `kept` has room for all tiles; the last is added to.
+    float *kept, *grad_x, *grad_weight;  // only for gradients. `kept` has room for all tiles; the last is added to,
+                                         // unless the weights are frozen and it is null.
     const float* copy_log_prob;  // if given, its exponential is added to the target's probability
 };
 
@@ -142,14 +143,15 @@ class CrossEntropy {
     void to_weights(int64_t word) {
         for (int64_t panel = 0; panel < panels; ++panel) {
             int words = words_from(word);
-            float *tile = kept(panel, word), *sum = layer.grad_weight + word * width;
+            float* tile = kept(panel, word);
             for (int j = 0; j < words; ++j)
                 for (int i = 0, lanes = lanes_in(panel); i < lanes; i += LANES) {
                     float* logits = tile + j * BLOCK + i;
                     store(logits, exponential(load(logits) - load(normaliser + panel * BLOCK + i)));
                 }
             with_targets(panel, word, [&](int64_t token, int at) { tile[at] -= shares[token]; });
-            const float* x = x_rows + panel * BLOCK * x_step;
+            if (!layer.grad_weight) continue;
+            float *x = x_rows + panel * BLOCK * x_step, *sum = layer.grad_weight + word * width;
             Product{tile, BLOCK, 1, x, x_step, sum, width, words, tokens_in(panel), int(width), true}.run();
         }
     }

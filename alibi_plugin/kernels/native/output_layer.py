@@ -39,10 +39,10 @@ def nll(x: Tensor, weight: Tensor, target: Tensor) -> Tensor:
 
 
 def nll_and_gradients(
-    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None = None
+    x: Tensor, weight: Tensor, target: Tensor, copy_log_prob: Tensor | None = None, for_weight: bool = True
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`nll`, and for x and the weights the gradients of the sum of −log(e^−nll + e^copy_log_prob)."""
-    out, grad_x, grad_weight = x.new_empty(len(x)), x.new_empty(x.shape), torch.zeros_like(weight)
+    out, grad_x, grad_weight = x.new_empty(len(x)), x.new_empty(x.shape), x.new_zeros(weight.shape if for_weight else 0)
     rows = min(_rows_at_once(weight), _BLOCK * math.ceil(len(x) / _BLOCK))
     kept, by_token = x.new_empty(rows, len(weight)), [*_checked(x, weight, target), out, grad_x]
     by_token += [] if copy_log_prob is None else [copy_log_prob.to(x).expand(len(x)).contiguous()]
@@ -62,5 +62,5 @@ def _checked(x: Tensor, weight: Tensor, target: Tensor) -> tuple[Tensor, Tensor]
 
 
 def _run(x: Tensor, weight: Tensor, *others: Tensor) -> None:
-    pointers = (each.data_ptr() for each in (x, weight, *others))
+    pointers = (each.data_ptr() if each.numel() else None for each in (x, weight, *others))
     library.run("output_loss", _OutputLayer(library.threads(len(x) * weight.numel()), len(x), *weight.shape, *pointers))

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from alibi_plugin.kernels.triton import tile
 from alibi_plugin.kernels.triton.arguments import key_count, query_count
-from alibi_plugin.kernels.triton.tile import DECAY, INFINITY, SLOPE, TABLE
+from alibi_plugin.kernels.triton.tile import DECAY, INFINITY, LOG2_E, SLOPE, TABLE
 
 STRETCH = tl.constexpr(128)  # keys that share an entry of `ends`; no block of keys is larger
 
 
 @triton.jit
-def differentiate_queries(call, results, grad_out, grads, means, ends, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+def differentiate_queries(call, results, given, grads, means, ends, QUERIES: tl.constexpr, KEYS: tl.constexpr):
     """Also leaves two things for the next kernel.
 
     `means` gets upstream · out, the weighted mean of upstream · v. `ends`, which starts as zeros, gets for each stretch
@@ -22,7 +22,7 @@ def differentiate_queries(call, results, grad_out, grads, means, ends, QUERIES: 
     i = first_query + tl.arange(0, QUERIES)
     inside = i < query_count(call)
     q = tile.load_rows(call, call.q, head, first_query, query_count(call), QUERIES)
-    upstream = tile.load_rows(call, grad_out, head, first_query, query_count(call), QUERIES)
+    upstream = tile.load_rows(call, given.grad_out, head, first_query, query_count(call), QUERIES)
     log_sums = tl.load(tile.places(results.log_sums, head, i), inside, INFINITY)
     earliest = tl.min(tile.by_query(call, results.firsts, head, i)) // KEYS * KEYS
     latest = tile.positions(call, first_query + QUERIES - 1)
@@ -32,6 +32,8 @@ def differentiate_queries(call, results, grad_out, grads, means, ends, QUERIES: 
         mean = tl.sum(out.to(tl.float32) * upstream.to(tl.float32), 1)
     else:  # a bias's gradient sums terms that nearly cancel, and would suffer from the rounded output
         mean = _exact_mean(call, head, q, upstream, log_sums, first_query, earliest, KEYS)
+    if given.grad_log_sums is not None:  # each score then gains its weight times that gradient
+        mean -= LOG2_E * tile.by_query(call, given.grad_log_sums, head, i)
     tl.store(tile.places(means, head, i), mean, inside)
 
     grad_q = tl.zeros((QUERIES, call.WIDTH), tl.float32)
@@ -60,7 +62,7 @@ def differentiate_queries(call, results, grad_out, grads, means, ends, QUERIES: 
 
 
 @triton.jit
-def differentiate_keys(call, results, grad_out, grads, means, ends, QUERIES: tl.constexpr, KEYS: tl.constexpr):
+def differentiate_keys(call, results, given, grads, means, ends, QUERIES: tl.constexpr, KEYS: tl.constexpr):
     """Its tiles are turned, so that each warp holds some keys' gradients from start to end."""
     head, block = tile.task(call, tl.cdiv(key_count(call), KEYS))
     first_key = block * KEYS
@@ -73,7 +75,7 @@ def differentiate_keys(call, results, grad_out, grads, means, ends, QUERIES: tl.
     for first_query in range(earliest, tl.load(tile.places(ends, head, first_key // STRETCH)), QUERIES):
         i = first_query + tl.arange(0, QUERIES)
         q = tile.load_rows(call, call.q, head, first_query, query_count(call), QUERIES)
-        upstream = tile.load_rows(call, grad_out, head, first_query, query_count(call), QUERIES)
+        upstream = tile.load_rows(call, given.grad_out, head, first_query, query_count(call), QUERIES)
         log_sums = tl.load(tile.places(results.log_sums, head, i), i < query_count(call), INFINITY)
         mean = tl.load(tile.places(means, head, i), i < query_count(call), 0.0)
         weights, grad = _through_softmax(call, head, q, k, v, upstream, log_sums, mean, first_query, first_key, True)

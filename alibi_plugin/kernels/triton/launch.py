@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from alibi_plugin.kernels.common import retried
-from alibi_plugin.kernels.operators import KINDS, Gradients, Inputs, Results
+from alibi_plugin.kernels.operators import KINDS, Gradients, Inputs, Results, Upstream
 from alibi_plugin.kernels.triton.arguments import Arguments, Line, Rows, encoded
 from alibi_plugin.kernels.triton.backward import STRETCH, differentiate_keys, differentiate_queries
 from alibi_plugin.kernels.triton.blocks import FEW_QUERIES, Blocks, count_parts, padded_size, plan_for
@@ -42,11 +42,11 @@ def forward(inputs: Inputs, results: Results) -> None:
         _launch(merge_parts, q, 1, call, views, parts, QUERIES=blocks.rows)
 
 
-def backward(inputs: Inputs, results: Results, grad_out: Tensor, grads: Gradients) -> None:
+def backward(inputs: Inputs, results: Results, upstream: Upstream, grads: Gradients) -> None:
     plan, q, keys = plan_for(inputs), inputs.q, inputs.k.size(2)
     means = torch.empty_like(results.log_sums)
     ends = results.firsts.new_zeros(*q.shape[:2], triton.cdiv(keys, STRETCH.value))
-    given = (_arguments(inputs), _views(results), _view(grad_out), _views(grads), _view(means), _view(ends))
+    given = (_arguments(inputs), _views(results), _views(upstream), _views(grads), _view(means), _view(ends))
     for kernel, rows, blocks, options in (
         (differentiate_queries, q.size(2), plan.grad_queries, _options(plan.grad_queries)),
         (differentiate_keys, keys, plan.grad_keys, _options(plan.grad_keys, turned=True)),

@@ -1,0 +1,62 @@
+"""Give a pretrained model any length: ALiBi for one with a position table, and a window for a rotary one."""
+
+import shlex
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from alibi_plugin.errors import UserError
+from alibi_plugin.options import positive
+
+if TYPE_CHECKING:
+    from alibi_plugin.evaluation.results import Result
+
+_OUR_OWN = {"--save-dir": "--out", "--finetune-from-model": "--path", "--max-update": "--updates"}
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--path", type=Path, required=True, metavar="CKPT", help="or a Hugging Face model's name or folder")
+    add("--text", required=True, metavar="SOURCE", help="anything that `prepare` reads, or a corpus for this model")
+    add("--out", type=Path, required=True, metavar="DIR", help="for model.pt; the same command resumes there")
+    length = (
+        "of fine-tuning (default: 256); for a rotary model, its window (default: the length that it was trained at)"
+    )
+    add("--length", type=positive, metavar="L", help=length)
+    add("--updates", type=_count, metavar="N", help="of fine-tuning (default: 400, and 0 for a rotary model)")
+    add("flags", nargs="*", metavar="-- FLAGS", help="more flags for fairseq-train, which override the recipe's")
+
+
+def run(args: Namespace) -> None:
+    for word in {word.partition("=")[0] for word in args.flags} & _OUR_OWN.keys():
+        raise UserError(f"retrofit sets {word} itself; use {_OUR_OWN[word]}")
+
+    from alibi_plugin.interop.retrofit import MODEL, Retrofit
+    from alibi_plugin.reporting.tables import number, print_table
+
+    before, after = Retrofit(args.path, args.text, args.out, args.length, args.updates, tuple(args.flags)).carry_out()
+    print(f"Perplexity on {after[0].tokens:,} held-out tokens, in windows that don't overlap")
+    perplexities = {row.length: number(row.perplexity) for row in before}
+    cells = ((f"{row.length:,}", perplexities.get(row.length, "n/a"), number(row.perplexity)) for row in after)
+    print_table([dict(zip(("length", "before", "after"), row, strict=True)) for row in cells], text_columns=0)
+    print(f"\n{_verdict(before, after)}\nWrote {args.out / MODEL}. To see how far back it retrieves, run:")
+    model, lengths = shlex.quote(str(args.out / MODEL)), f"{before[-1].length},{after[-1].length}"
+    print(f"alibi-lm context --path {model} --text OTHER_TEXT --lengths {lengths} --depths 0,0.5,1")
+
+
+def _verdict(before: "list[Result]", after: "list[Result]") -> str:
+    """The original at its best length, against the new model at that length and at its longest."""
+    best = min(before, key=lambda row: row.perplexity or 0)
+    compared = {row.length: row for row in after if row.length in (best.length, after[-1].length)}
+    changes = {length: (row.perplexity or 0) / (best.perplexity or 1) - 1 for length, row in compared.items()}
+    figures = " and ".join(f"{change:+.1%} at {length:,}" for length, change in changes.items())
+    line = f"Against the original at {best.length:,} tokens, the perplexity changed by {figures}."
+    if round(max(changes.values()), 3) <= 0:
+        return line
+    return f"{line}\nThe model got worse. More --updates or a longer --length, in a new --out, may make up for that."
