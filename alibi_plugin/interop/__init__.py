@@ -1,1 +1,1 @@
-"""Moving models in and out: exports, BLOOM and MPT imports, and lm-evaluation-harness."""
+"""Moving models in and out: exports, conversions, retrofits, and lm-evaluation-harness."""
