@@ -128,7 +128,7 @@ def test_what_cannot_be_scored_is_refused(text, tmp_path, capsys, monkeypatch):
         assert option.split()[0] in refusal(capsys, *words, tmp_path / "gpt2", option)
     their_model(tmp_path / "bloom", "bloom")
     assert "half precision" in refusal(capsys, *words, tmp_path / "bloom", "--dtype bfloat16")
-    assert "only BLOOM and MPT" in refusal(capsys, "convert --path", tmp_path / "gpt2", "--out", tmp_path / "b.pt")
+    assert "gpt2, llama" in refusal(capsys, "convert --path", tmp_path / "bert", "--out", tmp_path / "b.pt")
     assert "not a file" in refusal(capsys, *words, tmp_path / "gpt2" / "typo")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / "gpt2" / name).unlink()

@@ -13,6 +13,8 @@ from alibi_plugin import UserError
 from alibi_plugin.attention.backends.fused import fused_attention
 from alibi_plugin.attention.call import Sink
 from alibi_plugin.attention.functional import run_attention
+from alibi_plugin.evaluation import adapting
+from alibi_plugin.evaluation.options import Scoring
 from alibi_plugin.network import Decoding, DecodingState, NetworkConfig, generate
 from alibi_plugin.positions.alibi import LEAST_SLOPE
 
@@ -100,3 +102,12 @@ def test_settings_that_do_not_go_together_are_refused():
     for changes in ({"late_sink": True}, {"layer_slopes": True, "position": "t5"}, {"head_size": 0}):
         with pytest.raises(UserError, match=next(iter(changes)).replace("_", "-")):
             replace(config, **changes)
+
+
+@torch.no_grad()
+def test_interpolation_divides_each_layers_slopes():
+    network, calls = small_model(layer_slopes=True).decoder, []
+    network.layers[1].self_attn.position.set_slopes(torch.tensor([1, 0.5, 0.1, 0.02]))
+    with adapting.adapted(network, Scoring(interpolate_slopes=True), 4 * network.config.tokens_per_sample):
+        network.predict(random_tokens(1, 9), observer=calls.append)
+    assert list(calls[1].bias.slopes) == pytest.approx([0.25, 0.125, 0.025, 0.005])

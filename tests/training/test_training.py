@@ -105,6 +105,8 @@ def refused(batches, tmp_path, capsys):
         ("--lr-scheduler inverse_sqrt --warmup-updates 0", "--warmup-updates above 0"),
         ("--lr-scheduler cosine --lr-period-updates 1 --t-mult 0.5", "can't give a rate"),
         ("--lr-scheduler triangular --max-lr 1 --lr-period-updates 1", "can't give a rate"),
+        ("--lr-scheduler wsd --decay-share 1.5", "from 0 to 1"),
+        ("--lr-scheduler wsd --max-update 0", "a --max-update at which"),
         ("--max-tokens-valid 8 --skip-invalid-size-inputs-valid-test", "longer than a whole batch"),
         ("--valid-lengths 16;64", "not a list of lengths"),
         ("--valid-lengths 0", "between 1 and"),
@@ -126,6 +128,13 @@ def refused(batches, tmp_path, capsys):
 )
 def test_what_would_fail_later_is_refused_before_the_first_update(corpus, refused, flags, message):
     assert message in refused(corpus, flags)
+
+
+def test_wsd_rises_stays_and_falls(corpus, tmp_path, monkeypatch):
+    rates, step = [], Trainer.train_step
+    monkeypatch.setattr(Trainer, "train_step", lambda self, *x: rates.append(self.optimizer.get_lr()) or step(self, *x))
+    fairseq_train(corpus, tmp_path, "--lr-scheduler wsd --lr 0.004 --warmup-updates 2 --max-update 10")
+    assert rates == pytest.approx([0.002, *[0.004] * 6, 0.003, 0.002, 0.001])
 
 
 def test_a_folder_that_cannot_be_written_or_is_full_is_refused(corpus, refused, monkeypatch):
