@@ -1,7 +1,7 @@
 """Our attention against torch's fused causal attention with no bias at all: 8 heads × 64.
 
 On a CPU the batch is one text. On a GPU it has 262,144 tokens at every length, and in half precision torch's kernel
-is FlashAttention-2.
+is FlashAttention-2. A column shows cuDNN's too, which can be the faster from the H100 on.
 """
 
 import argparse
@@ -18,6 +18,7 @@ import torch
 import torch.nn.functional as F
 from common import machine, peak_flops, race, seconds
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 
@@ -32,6 +33,7 @@ HEADS, MEAN_STEP, GPU_TOKENS = 8, -0.1, 2**18
 CHECKED_ROWS = 64
 KERNELS = {"cpu": "native", "cuda": "triton"}
 SECONDS = {"cpu": 4, "cuda": 0.3}  # for which torch's kernel is timed
+GPU_ROUND_SECONDS = 0.03
 
 
 @dataclass
@@ -63,10 +65,17 @@ class Work:
             return attend(*self.inputs[:3], DecayBias(self.inputs[3]), backend=backend)
         return alibi_attention(*self.inputs, self.slopes, backend=backend)
 
-    def without_bias(self) -> Tensor:
+    @property
+    def is_half_on_gpu(self) -> bool:
+        return self.inputs[0].is_cuda and self.inputs[0].dtype != torch.float32
+
+    def suits_cudnn(self) -> bool:
         q, k, v = self.inputs[:3]
-        flash = q.is_cuda and q.dtype != torch.float32
-        with sdpa_kernel(SDPBackend.FLASH_ATTENTION) if flash else nullcontext():
+        return self.is_half_on_gpu and cuda.can_use_cudnn_attention(cuda.SDPAParams(q, k, v, None, 0.0, True, False))
+
+    def without_bias(self, kernel: SDPBackend = SDPBackend.FLASH_ATTENTION) -> Tensor:
+        q, k, v = self.inputs[:3]
+        with sdpa_kernel(kernel) if self.is_half_on_gpu else nullcontext():
             return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.size(1) > k.size(1))
 
     def in_flex_attention(self) -> Callable[[], Tensor]:
@@ -95,7 +104,7 @@ class Work:
 
     @torch.no_grad()
     def flops(self) -> int:
-        """Of the products for the keys that the kernel kept: two forward, and five more backward."""
+        """Of the products that the keys within reach need: two forward, and five more backward."""
         q, k, v, *levels = self.inputs
         bias = DecayBias(*levels) if self.slopes is None else linear_bias(self.slopes, self.time, q.device, q.dtype)
         firsts = fused_attention(Call(q, k, v, bias), KERNELS[q.device.type]).firsts
@@ -153,13 +162,16 @@ def measure(work: Work, backends: list[str], with_flex: bool, peak: float) -> di
     error = max(checked_error(work, *each) for each in biased.items())
     unbiased = partial(attend, *work.inputs[:3], None, backend=KERNELS[device])
     attentions = {"no bias": work.without_bias, "ours, no bias": unbiased} | biased
+    if work.suits_cudnn():
+        attentions["cuDNN, no bias"] = partial(work.without_bias, SDPBackend.CUDNN_ATTENTION)
     contenders = {name: partial(run, attention) for name, attention in attentions.items()}
     if device == "cuda":  # the first calls compile
         race(contenders, 1, device)
-    rounds = max(2, min(300, round(SECONDS[device] / seconds(contenders["no bias"], device))))
-    times = race(contenders, rounds, device)
+    once = seconds(contenders["no bias"], device)
+    calls = math.ceil(GPU_ROUND_SECONDS / once) if device == "cuda" else 1
+    times = race(contenders, max(2, min(300, round(SECONDS[device] / once / calls))), device, calls)
     row = {"work": work.name, "tokens": f"{work.time:,}", "no bias, ms": f"{times['no bias'] * 1e3:,.2f}"}
-    for name in ("ours, no bias", *backends, *["FlexAttention"] * with_flex):
+    for name in (*["cuDNN, no bias"] * (device == "cuda"), "ours, no bias", *backends, *["FlexAttention"] * with_flex):
         row[name] = f"{times['no bias'] / times[name]:.2f}×" if name in times else ""
     if KERNELS[device] in times:
         row["of peak"] = f"{work.flops() / times[KERNELS[device]] / peak:.0%}"

@@ -15,18 +15,22 @@ import torch
 WORDS = 33_280
 
 
-def seconds(work: Callable[[], object], device: str = "cpu") -> float:
+def seconds(work: Callable[[], object], device: str = "cpu", calls: int = 1) -> float:
+    """For one call. Over several, the host prepares each while a GPU runs the last, as it does in a model."""
     wait = torch.cuda.synchronize if device == "cuda" else lambda: None
     wait()
     started = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     wait()
-    return time.perf_counter() - started
+    return (time.perf_counter() - started) / calls
 
 
-def race(contenders: dict[str, Callable[[], object]], rounds: int, device: str = "cpu") -> dict[str, float]:
+def race(
+    contenders: dict[str, Callable[[], object]], rounds: int, device: str = "cpu", calls: int = 1
+) -> dict[str, float]:
     """Median seconds. The contenders take turns, so that a machine's slow spells hit them alike."""
-    times = [{name: seconds(work, device) for name, work in contenders.items()} for _ in range(rounds)]
+    times = [{name: seconds(work, device, calls) for name, work in contenders.items()} for _ in range(rounds)]
     return {name: statistics.median(each[name] for each in times) for name in contenders}
 
 
@@ -74,4 +78,4 @@ def benchmark_model() -> torch.nn.Module:
 
 
 if __name__ == "__main__":
-    print(peak_flops(sys.argv[1], torch.float32 if sys.argv[1] == "cpu" else torch.float16))
+    print("peak", peak_flops(sys.argv[1], torch.float32 if sys.argv[1] == "cpu" else torch.float16))

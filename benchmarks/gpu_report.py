@@ -16,7 +16,6 @@ from xml.etree import ElementTree
 from alibi_plugin.workers import cores
 
 ROOT = Path(__file__).resolve().parent.parent
-_SECONDS_TO_WIND_UP = 5
 _BYTES_A_WORKER = 12 * 2**30  # for the formula in float64
 
 
@@ -24,6 +23,7 @@ class Step(NamedTuple):
     name: str
     words: list[str]  # for Python
     share: float  # of the time. What earlier steps leave over goes to the later ones.
+    wind_up: float = 5  # seconds from the interruption to the kill
 
 
 def gpu_bytes() -> int:
@@ -38,10 +38,11 @@ def steps(device: str, junit: Path, memory: int) -> list[Step]:
     attention = f"benchmarks/attention.py --device {device} --dtype".split()
     return [
         Step("doctor", ["-m", "alibi_plugin", "doctor"], 1.5),
-        Step("tests", tests, 7),
-        Step("attention in bfloat16, beside FlexAttention", [*attention, "bfloat16", "--flex"], 4),
+        Step("tests", tests, 7, wind_up=15),  # pytest gives its busy workers 10 seconds
+        Step("attention in bfloat16", [*attention, "bfloat16"], 2),
         Step("attention in float16 at head size 128", [*attention, "float16", "--head-size", "128"], 1.5),
         Step("a recipe", ["benchmarks/language_model.py", "--device", device, "--recipe"], 4),
+        Step("attention beside FlexAttention", [*attention, "bfloat16", "--flex"], 3),
         Step("variants", ["benchmarks/variants.py", "--device", device], 1),
     ]
 
@@ -53,12 +54,12 @@ def run(step: Step, seconds: float) -> dict[str, Any]:
         words = [sys.executable, "-u", *step.words]
         process = subprocess.Popen(words, cwd=ROOT, stdout=log, stderr=log, start_new_session=True)
         try:
-            outcome = "failed" if process.wait(max(0, seconds - _SECONDS_TO_WIND_UP)) else "passed"
+            outcome = "failed" if process.wait(max(0, seconds - step.wind_up)) else "passed"
         except subprocess.TimeoutExpired:
             outcome = "out of time"
             process.send_signal(signal.SIGINT)
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_SECONDS_TO_WIND_UP)
+                process.wait(step.wind_up)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -74,7 +75,7 @@ def run(step: Step, seconds: float) -> dict[str, Any]:
 
 def test_outcomes(junit: Path) -> list[dict[str, Any]]:
     found = []
-    for case in ElementTree.parse(junit).iter("testcase") if junit.exists() else ():
+    for case in ElementTree.parse(junit).iterfind(".//testcase[@name]") if junit.exists() else ():
         mark = next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
         outcome = "passed" if mark is None else "skipped" if mark.tag == "skipped" else "failed"
         details = {} if mark is None else {"message": mark.get("message", ""), "details": (mark.text or "")[-4000:]}

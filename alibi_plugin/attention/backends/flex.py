@@ -61,9 +61,10 @@ def flex_attention(call: Call) -> Tensor:
 
     # A mask that was made while torch traces must not be kept for later calls.
     mask = (_kept_block_mask if has_values(q) else block_mask)(q.size(2), keys, head_spans(call), q.device)
-    compiled = _compiled()
+    # With more stages, the loads from the table overflow an H100's shared memory.
+    compiled, options = _compiled(), {"num_stages": 2} if q.is_cuda else None
     with nullcontext() if torch.compiler.is_compiling() else torch._dynamo.config.patch(recompile_limit=_COMPILATIONS):
-        return compiled(q, k, v, add_bias, mask, call.scale)
+        return compiled(q, k, v, add_bias, mask, call.scale, kernel_options=options)
 
 
 def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:

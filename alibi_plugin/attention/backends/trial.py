@@ -123,13 +123,14 @@ def _small_bias(setting: Setting, places: Tensor, queries: int) -> tuple[Bias | 
 
 
 def _compare_with_reference(run: Callable[[Call], Tensor], call: Call, leaves: list[Tensor]) -> None:
-    def outcomes(out: Tensor) -> list[Tensor]:
+    def outcomes(out: Tensor, keep: bool) -> list[Tensor]:
         out = out if call.padding is None else out.masked_fill(call.padding[:, None, -out.size(2) :, None], 0)
-        return [out, *torch.autograd.grad(out, leaves, call.q.detach().flip(2), retain_graph=True)] if leaves else [out]
+        return [out, *torch.autograd.grad(out, leaves, call.q.detach().flip(2), retain_graph=keep)] if leaves else [out]
 
     # Autograd has one thread for each GPU, and under a reentrant checkpoint that thread is waiting for this check.
     with torch.autograd.set_multithreading_enabled(False):
-        ours, reference = outcomes(run(call)), outcomes(reference_attention(call._replace(dropout=0)))
+        reference = outcomes(reference_attention(call._replace(dropout=0)), keep=True)  # the bias's graph is shared
+        ours = outcomes(run(call), keep=False)  # a compiled backward pass refuses to keep its graph
     for got, wanted in zip(ours, reference, strict=True):
         if not (got - wanted).abs().max() <= _TOLERANCE * wanted.abs().max():
             raise ArithmeticError("its result differs from the reference")
