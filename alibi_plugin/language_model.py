@@ -159,7 +159,7 @@ class LanguageModel:
         prompt_ids = [self.codec.prompt_ids(each) for each in prompt]
         self.note_unknown(prompt_ids, "prompt's")
         with out_of_memory_advice("--batch-size, --beam or --max-new-tokens"):
-            new_ids = generate(self.network, prompt_ids, decoding, self.codec.end_token)
+            new_ids = generate(self.network, prompt_ids, decoding, self.codec.stop_ids)
         texts = [self.continuation(*each) for each in zip(prompt, prompt_ids, new_ids, strict=True)]
         if decoding.stop_at_newline:  # a converted model's line ends are ordinary tokens, which don't stop it
             texts = [text.partition("\n")[0] for text in texts]

@@ -175,6 +175,7 @@ class Checkpoint:
             position_options=self.config.canonical()["position_options"] or {},
             lengths=self.lengths,
             converted={"training_sha256": training, "finished": self.finished},
+            tuned_before=reading.run_record(self.state).tuned_before,
         )
         # Our fairseq model supplies its other bookkeeping buffers as it loads.
         versions = {name: value for name, value in self.state["model"].items() if name.endswith(".version")}
@@ -208,13 +209,14 @@ def network_with(config: NetworkConfig, model_weights: State, source: object) ->
     return network.eval()
 
 
-def save_weights(weights: State, config: NetworkConfig, vocabulary: Vocabulary, path: Path) -> None:
+def save_weights(weights: State, config: NetworkConfig, vocabulary: Vocabulary, path: Path, was_trained: bool) -> None:
     """A network's weights as a checkpoint that no run stands behind."""
     model = {f"decoder.{name}": weight for name, weight in weights.items()} | {"decoder.version": torch.tensor([3.0])}
     task = {"_name": "language_modeling", "tokens_per_sample": config.tokens_per_sample}
     state = {"cfg": {"model": recorded_flags(config), "task": task}, "model": model}
+    record = RunRecord(lengths=[config.tokens_per_sample], tuned_before=True) if was_trained else None
     with path.open("wb") as file:
-        torch.save(state | {"task_state": reading.make_record(vocabulary)}, file)
+        torch.save(state | {"task_state": reading.make_record(vocabulary, record)}, file)
 
 
 def _plain(cfg: Any) -> Any:

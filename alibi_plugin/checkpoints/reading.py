@@ -58,6 +58,7 @@ class RunRecord:
     resets: list[str] = field(default_factory=list)  # of RESETS: those that the latest command had
     finished: str | None = None  # the flag that ended the run
     converted: dict[str, Any] = field(default_factory=dict)  # by `convert`: what results say of the run behind it
+    tuned_before: bool = False  # these weights come from an export or a retrofit of a checkpoint that fairseq trained
 
     measure: list[Any] | None = None  # what the best loss was measured on
     patience: dict[str, Any] = field(default_factory=dict)  # its best loss, and the validations since
@@ -175,6 +176,11 @@ def named_origin(path: Path) -> Origin:
 
 def updates_of(state: State) -> int:
     return (state.get("optimizer_history") or [{}])[-1].get("num_updates") or 0
+
+
+def was_trained(state: State) -> bool:
+    """Whether fairseq has trained these weights, so that a user's own text may be known to them."""
+    return updates_of(state) > 0 or run_record(state).tuned_before
 
 
 def trained_vocabulary(state: State, path: Path) -> Vocabulary | None:

@@ -28,12 +28,12 @@ def _of_checkpoint(srcdict: Path | None) -> dict[str, Any]:
     """Nothing for a dictionary. torch saves a checkpoint as a zip."""
     if not (srcdict and srcdict.is_file() and (srcdict.suffix == ".pt" or zipfile.is_zipfile(srcdict))):
         return {}
-    from alibi_plugin.checkpoints.reading import read_checkpoint, trained_vocabulary, updates_of
+    from alibi_plugin.checkpoints.reading import read_checkpoint, trained_vocabulary, was_trained
 
     state = read_checkpoint(srcdict, verify=False)
     if (vocabulary := trained_vocabulary(state, srcdict)) is None:
         raise UserError(f"{srcdict} records no dictionary; give the dict.txt of its training data as --srcdict")
-    return {"recorded": vocabulary, "was_trained": updates_of(state) > 0 or not vocabulary.pretrained}
+    return {"recorded": vocabulary, "was_trained": was_trained(state) or not vocabulary.pretrained}
 
 
 def _cells(counts: dict[str, Any]) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Give a pretrained model any length: ALiBi for one with a position table, and a window for a rotary one."""
 
+import math
 import shlex
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
@@ -50,13 +51,23 @@ def run(args: Namespace) -> None:
     print(f"alibi-lm context --path {model} --text OTHER_TEXT --lengths {lengths} --depths 0,0.5,1")
 
 
+def _nll(row: "Result") -> float:
+    if row.nll is None:
+        raise UserError(f"there is no score at {row.length:,} tokens; log.txt in --out says why")
+    return row.nll
+
+
 def _verdict(before: "list[Result]", after: "list[Result]") -> str:
     """The original at its best length, against the new model at that length and at its longest."""
-    best = min(before, key=lambda row: row.perplexity or 0)
+    best = min(before, key=_nll)
     compared = {row.length: row for row in after if row.length in (best.length, after[-1].length)}
-    changes = {length: (row.perplexity or 0) / (best.perplexity or 1) - 1 for length, row in compared.items()}
+    changes = {length: math.expm1(_nll(row) - _nll(best)) for length, row in compared.items()}
     figures = " and ".join(f"{change:+.1%} at {length:,}" for length, change in changes.items())
     line = f"Against the original at {best.length:,} tokens, the perplexity changed by {figures}."
+    if after[-1].length <= before[-1].length:
+        line += (
+            f"\nNothing beyond the original's limit was measured, since only {after[-1].tokens:,} tokens are held out."
+        )
     if round(max(changes.values()), 3) <= 0:
         return line
     return f"{line}\nThe model got worse. More --updates or a longer --length, in a new --out, may make up for that."

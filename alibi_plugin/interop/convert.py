@@ -50,8 +50,11 @@ def _import_model(repository: Repository, destination: Path) -> str:
     path, theirs = repository.path, repository.load("AutoConfig")
     family = None if theirs.model_type == EXPORT_TYPE else _family_of(theirs, path)
     flags = family.flags(theirs) if family else recorded_flags(theirs.network_config()) | {"add_bos_token": False}
-    vocabulary = whole_text_vocabulary(repository.tokenizer(), theirs.vocab_size, str(path))
-    model = repository.model()
+    tokenizer, model = repository.tokenizer(), repository.model()
+    ends = model.generation_config.eos_token_id
+    if isinstance(ends, list):
+        tokenizer = tokenizer._replace(other_ends=tuple(ends))
+    vocabulary = whole_text_vocabulary(tokenizer, theirs.vocab_size, str(path))
     if lost := [name for name in model.unused_weights if not _OLD_BUFFERS.fullmatch(name)]:
         raise UserError(f"{path} has the weight {lost[0]}, which transformers would ignore; it can't be converted")
     flags |= _sizes(model, family) if family else {}
@@ -65,7 +68,8 @@ def _import_model(repository: Repository, destination: Path) -> str:
     del model
     weights = _in_our_layout(weights, family, theirs, config) if family else _of_export(weights)
     with built_aside(destination) as aside:
-        save_weights({name: _narrowed(weights.pop(name)) for name in list(weights)}, config, vocabulary, aside)
+        weights = {name: _narrowed(weights.pop(name)) for name in list(weights)}
+        save_weights(weights, config, vocabulary, aside, was_trained=family is None)
         if getattr(getattr(theirs, "attn_config", None), "alibi_bias_max", 8) != 8:
             return "not checked, since transformers ignores this model's alibi_bias_max, which the checkpoint follows"
         return check_in_tool(Checkpoint.open(aside).network(), codec, text, "transformers", lambda text: sample)

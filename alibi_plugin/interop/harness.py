@@ -72,7 +72,7 @@ class HarnessModel(LM):
                     batch = indices[first : first + _PROMPTS_AT_ONCE]
                     own_seeds = [seeds[index] for index in batch]
                     own_ids = [ids[index] for index in batch]
-                    written = generate(self.model.network, own_ids, decoding, self.model.codec.end_token, own_seeds)
+                    written = generate(self.model.network, own_ids, decoding, self.model.codec.stop_ids, own_seeds)
                     for index, new_ids in zip(batch, written, strict=True):
                         text = self.model.continuation(requests[index].args[0], ids[index], new_ids)
                         texts[index] = postprocess_generated_text(text, list(stops), None)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint, save_weights
+from alibi_plugin.checkpoints.reading import was_trained
 from alibi_plugin.data.corpus import MANIFEST, first_shard, read_split
 from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.evaluation.results import Result, read_results
@@ -31,6 +32,7 @@ TUNING_LENGTH, UPDATES = 256, 400
 MODEL = "model.pt"
 
 _MARKER = "retrofit.json"
+_SETTINGS = "--length, --updates or training flags"
 _TOKENS_PER_UPDATE = 512
 _SAMPLE = (8, 256)  # windows and tokens, from which the sinks and slopes start
 _SCORED_TOKENS = 2**14
@@ -68,7 +70,7 @@ class Retrofit:
             original.vocabulary.check_same_as(Vocabulary.from_folder(first_shard(self._data)))
             if not (self.out / MODEL).exists():
                 self._make_model(original, length, updates)
-            return self._scores(original.config.tokens_per_sample, length)
+            return self._scores(_limit(original), length)
 
     @property
     def _original(self) -> Path:
@@ -88,9 +90,9 @@ class Retrofit:
     def _claim(self) -> None:
         """Records the command. Another may replace it only as far as nothing was made from it."""
         training = [self.length, self.updates, list(self.training_flags)]
-        now = {"--path": _identity(self.path), "--text": _identity(Path(self.text)), "settings": training}
+        now = {"--path": _identity(self.path), "--text": _identity(Path(self.text)), _SETTINGS: training}
         made = {"--path": ("original.pt", "data", "start.pt", MODEL), "--text": ("data", "start.pt", MODEL)}
-        made["settings"] = (MODEL, "training/checkpoint_last.pt")
+        made[_SETTINGS] = (MODEL, "training/checkpoint_last.pt")
         before = json.loads((self.out / _MARKER).read_bytes()) if (self.out / _MARKER).exists() else now
         for name, files in made.items():
             if before[name] != now[name] and any((self.out / each).exists() for each in files):
@@ -100,7 +102,7 @@ class Retrofit:
         write_json(self.out / _MARKER, now)
 
     def _budget(self, original: Checkpoint) -> tuple[int, int]:
-        limit, is_rotary = original.config.tokens_per_sample, original.config.position == "rotary"
+        limit, is_rotary = _limit(original), original.config.position == "rotary"
         length = self.length or (limit if is_rotary else min(limit, TUNING_LENGTH))
         updates = (0 if is_rotary else UPDATES) if self.updates is None else self.updates
         if length < 2 or (is_rotary and length > limit):
@@ -120,23 +122,20 @@ class Retrofit:
 
     def _make_model(self, original: Checkpoint, length: int, updates: int) -> None:
         start, run = self.out / ("start.pt" if updates else MODEL), self.out / "training"
+        position = "rotary" if original.config.position == "rotary" else "alibi"
+        for name in ("before", "after"):  # of a model that has been deleted
+            (self.out / f"{name}.json").unlink(missing_ok=True)
         if not (run / "checkpoint_last.pt").exists():
-            logger.info("3/5 fitting the sinks to the model's own attention")
+            added = f"a window of {length:,} tokens" if position == "rotary" else "slopes"
+            logger.info("3/5 adding sinks and %s", added)
             _write_start(original, self._data, length, start)
         if not updates:
             return
-        logger.info("4/5 training for %d updates, on windows of %d tokens", updates, length)
-        position = "rotary" if original.config.position == "rotary" else "alibi"
+        length *= 2 if position == "rotary" else 1  # its sinks act only beyond the window
+        logger.info("4/5 training for %d updates, on samples of %d tokens", updates, length)
         words: list[object] = [self._data, "--arch", ARCHITECTURE, "--position", position, *_TRAINING]
-        words += [
-            "--tokens-per-sample",
-            length,
-            "--max-tokens",
-            max(length, _TOKENS_PER_UPDATE),
-            "--max-update",
-            updates,
-        ]
-        words += ["--finetune-from-model", start, "--save-dir", run, *self.training_flags]
+        words += ["--tokens-per-sample", length, "--max-tokens", max(length, _TOKENS_PER_UPDATE)]
+        words += ["--max-update", updates, "--finetune-from-model", start, "--save-dir", run, *self.training_flags]
         run_commands([Command(["fairseq-train", *map(str, words)], self.out / "log.txt", updates)], "training")
         if not (trained := Checkpoint.open(run / "checkpoint_last.pt")).finished:
             raise UserError("training was stopped before its end; repeat the command to resume it")
@@ -144,17 +143,22 @@ class Retrofit:
 
     def _scores(self, limit: int, length: int) -> tuple[list[Result], list[Result]]:
         tokens = len(read_split(self._data, "valid", max(_SCORED_TOKENS, 4 * min(limit, _SCORED_TOKENS))).ids)
-        within = sorted({min(each, tokens) for each in (length, limit)})
-        beyond = [each for each in (4 * limit, 16 * limit) if each <= tokens]
+        within = {min(each, limit, tokens) for each in (length, limit)}
+        beyond = {min(4 * limit, tokens), *(each for each in (length, 16 * limit) if each <= tokens)}
         found = []
-        for name, model, lengths in (("before", self._original, within), ("after", self.out / MODEL, within + beyond)):
-            path, shown = self.out / f"{name}.json", ",".join(map(str, lengths))
+        for name, model, lengths in (("before", self._original, within), ("after", self.out / MODEL, within | beyond)):
+            path, shown = self.out / f"{name}.json", ",".join(map(str, sorted(lengths)))
             if path.exists() and not json.loads(path.read_bytes())["complete"]:
                 path.unlink()
             flags = ("--path", model, "--lengths", shown, "--first-tokens", tokens, "--json", path)
             self._run(f"5/5 scoring, {name}", path, "eval", self._data, *flags)
             found.append(read_results(path))
         return found[0], found[1]
+
+
+def _limit(original: Checkpoint) -> int:
+    """Fine-tuning on short inputs does not shorten what a model can read."""
+    return max([original.config.tokens_per_sample, *original.lengths])
 
 
 def _identity(path: Path) -> Any:
@@ -173,4 +177,4 @@ def _write_start(original: Checkpoint, data: Path, length: int, destination: Pat
     else:
         network = retrofitting.with_alibi(network, sample)
     with written_aside(destination) as aside:
-        save_weights(network.state_dict(), network.config, original.vocabulary, aside)
+        save_weights(network.state_dict(), network.config, original.vocabulary, aside, was_trained(original.state))

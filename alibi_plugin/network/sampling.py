@@ -1,7 +1,7 @@
 """Greedy, sampled and beam decoding of a batch of prompts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -21,16 +21,16 @@ def generate(
     network: Transformer,
     prompts: list[list[int]],
     decoding: Decoding,
-    end: int | None = None,
+    ends: Sequence[int] = (),
     seeds: list[int] | None = None,
 ) -> list[list[int]]:
-    """The new token ids of each prompt, before any `end`. Up to rounding, they don't depend on the other prompts.
+    """The new token ids of each prompt, before any of `ends`. Up to rounding, they don't depend on the other prompts.
 
     `seeds` has one for each prompt, in place of the seed of `decoding`.
     """
     seeds = seeds or [decoding.seed] * len(prompts)
     network.check_length(max(map(len, prompts), default=0) + decoding.max_new_tokens)
-    ends = [network.config.eos_id] * decoding.stop_at_newline + ([] if end is None else [end])
+    ends = [network.config.eos_id] * decoding.stop_at_newline + [*ends]
     generated: dict[int, list[int]] = {}
     for rows in _alike_in_length(prompts, decoding.max_new_tokens):
         batch = _generate_batch(network, [prompts[row] for row in rows], decoding, ends, [seeds[row] for row in rows])

@@ -38,6 +38,7 @@ def inspect_model(
     if not 2 <= length <= longest:
         raise UserError(f"--length must be from 2 to {longest:,} for this text, not {length:,}")
     network.check_length(length)
+    network.embed_tokens.requires_grad_(True)  # the gradient is taken at the embeddings, even if they were frozen
     starts = np.unique(np.linspace(0, len(ids) - length - 1, windows).astype(int))
     measured = []
     with progress("inspecting", len(starts)) as advance:

@@ -58,7 +58,7 @@ class TextCodec:
     start_id = EOS  # what a text follows
     unknown_id: int | None = UNK
     end_of_text: str | None = None  # a marker after which a model's writing means nothing
-    end_token: int | None = None  # its id
+    stop_ids: tuple[int, ...] = ()  # its id, and any others that end a generation
     drops_blank_lines = False  # from texts and prompts, for a model that would see nothing before one
 
     def __init__(self, vocabulary: Vocabulary) -> None:

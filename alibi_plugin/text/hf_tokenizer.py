@@ -30,6 +30,7 @@ class PretrainedTokenizer(NamedTuple):
     end: str | None  # the text of its EOS
     splits_specials: bool  # "<s>" in a text stays text
     needs_start: bool = False  # it puts `start` before every text, so the model has seen no input without it
+    other_ends: tuple[int, ...] = ()  # at which the model's generation stops too, as a chat model's does
 
 
 def codec_for(vocabulary: Vocabulary) -> TextCodec:
@@ -42,8 +43,7 @@ def whole_text_vocabulary(tokenizer: PretrainedTokenizer, size: int, origin: str
     unused = (f"madeupword{number:04}" for number in range(size))
     words = (_symbol(pieces[index], index) if index in pieces else next(unused) for index in range(size))
     settings = {"format_version": _FORMAT_VERSION, "name": WHOLE_TEXT, **tokenizer._asdict()}
-    if not tokenizer.needs_start:
-        del settings["needs_start"]
+    settings = {name: value for name, value in settings.items() if value or name not in tokenizer._field_defaults}
     files = {TOKENIZER_MODEL: settings.pop("saved"), DICTIONARY: "".join(f"{word} 1\n" for word in words).encode()}
     return Vocabulary(files | {TOKENIZER_SETTINGS: json.dumps(settings).encode()}, origin)
 
@@ -67,6 +67,8 @@ class WholeTextCodec(TextCodec):
         self.end_of_text = settings["end"]
         end = self.tokenizer.library.token_to_id(self.end_of_text) if self.end_of_text else None
         self.end_token = end if end is not None and end < len(self.symbols) else None
+        stops = [self.end_token, *settings.get("other_ends", ())]
+        self.stop_ids = tuple(each for each in stops if each is not None and each < len(self.symbols))
 
     def reader(self, **options: Any) -> Reader:
         return Reader(composes_accents=False, ends_line=False, **options)

@@ -97,6 +97,12 @@ class AlibiTask(LanguageModelingTask):
         self.fuses_loss = type(model).__module__ == AlibiLanguageModel.__module__
         return model
 
+    def build_criterion(self, args: Any) -> Any:
+        criterion = super().build_criterion(args)
+        if self.has_own_ids and not isinstance(self.computing(criterion), FusedCrossEntropy):
+            raise UserError(f"{self.args.data} has a pretrained model's ids, so it needs --criterion cross_entropy")
+        return criterion
+
     def computing(self, criterion: Any) -> Any:
         """What computes a criterion's loss. The trainer keeps the typed one, whose name checkpoints hold."""
         if self.fuses_loss and type(criterion) in (CrossEntropyCriterion, AdaptiveLoss):

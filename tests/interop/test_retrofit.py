@@ -104,10 +104,15 @@ def test_it_fine_tunes_exports_and_converts_back(converted, texts, tmp_path, cap
     with pytest.raises(UserError, match="--freeze-embeddings"):
         fine_tune(folder, tmp_path / "run", "--attention-sink --max-update 20")
     # It has now been trained on this text, so none of it can be held out.
-    assert "might be held out" in refusal(capsys, "prepare", texts, "--srcdict", tuned, "--destdir", tmp_path / "data")
+    for path in (tuned, tmp_path / "back.pt"):
+        assert "might be held out" in refusal(capsys, "prepare", texts, "--srcdict", path, "--destdir", tmp_path / "d")
+    alibi_lm("inspect", folder / "data", "--path", tuned, "--length 16 --out", tmp_path / "inspected")
 
 
-@pytest.mark.parametrize("flags", ["--add-bos-token", "--document-mask", "--output-dictionary-size 20"])
+@pytest.mark.parametrize(
+    "flags",
+    ["--add-bos-token", "--document-mask", "--output-dictionary-size 20", "--criterion label_smoothed_cross_entropy"],
+)
 def test_flags_that_need_fairseqs_own_ids_are_refused(converted, tmp_path, flags):
     with pytest.raises(UserError, match=flags.split()[0]):
         fine_tune(converted[0], tmp_path, flags)
@@ -145,7 +150,7 @@ def test_retrofit_takes_any_length_and_repeats_nothing(converted, texts, tmp_pat
     alibi_lm(*words)
     assert capsys.readouterr().out == printed
     assert written == {path: path.stat().st_mtime_ns for path in written}
-    assert "other settings" in refusal(capsys, *words[:6], "--length 16")
+    assert "other --length, --updates" in refusal(capsys, *words[:6], "--length 16")
     assert "as it is" in refusal(capsys, "retrofit --path", tmp_path / "out/model.pt", *words[2:5], tmp_path / "again")
     assert "other work" in refusal(capsys, *words[:5], folder)
 
@@ -180,3 +185,53 @@ def test_it_says_when_the_model_got_worse(tmp_path, texts, capsys):
     flags = "--updates 4 -- --lr 1 --warmup-updates 1 --cpu"
     alibi_lm("retrofit --path", tmp_path / "model", "--text", texts, "--out", tmp_path / "out", flags)
     assert "The model got worse" in capsys.readouterr().out
+
+
+def scores(out, name):
+    return {row["length"]: row["nll"] for row in json.loads((out / f"{name}.json").read_text())["results"]}
+
+
+def test_fine_tuning_keeps_the_limit_and_a_retrofit_remembers_it(converted, texts, tmp_path, capsys):
+    folder, theirs, _ = converted
+    tuned, out = fine_tune(folder, tmp_path / "run"), tmp_path / "out"
+    alibi_lm("retrofit --path", tuned, "--text", folder / "data", "--updates 0 --out", out)
+    assert max(scores(out, "before")) == 64 < max(scores(out, "after"))
+    assert Checkpoint.open(out / "model.pt").config.attention_window == {"llama": 64}.get(theirs.config.model_type)
+    held_out = refusal(capsys, "prepare", texts, "--srcdict", out / "model.pt", "--destdir", tmp_path / "data")
+    assert "might be held out" in held_out
+    (out / "model.pt").unlink()
+    alibi_lm("retrofit --path", tuned, "--text", folder / "data", "--updates 0 --length 16 --out", out)
+    assert 16 in scores(out, "before") and 16 in scores(out, "after")
+
+
+def test_training_reaches_beyond_the_limit_or_the_window(converted, tmp_path, capsys):
+    folder, theirs, _ = converted
+    length = 16 if theirs.config.model_type == "llama" else 100
+    flags = f"--length {length} --updates 3 -- --warmup-updates 1 --cpu"
+    alibi_lm("retrofit --path", folder / "a.pt", "--text", folder / "data", "--out", tmp_path / "out", flags)
+    start, end = (alibi_plugin.load(tmp_path / "out" / name).network for name in ("start.pt", "model.pt"))
+    assert not torch.equal(start.layers[0].self_attn.sink.value, end.layers[0].self_attn.sink.value)
+    before, after = scores(tmp_path / "out", "before"), scores(tmp_path / "out", "after")
+    change = math.expm1(after[max(after)] - min(before.values()))
+    assert length in after and f"{change:+.1%} at {max(after):,}" in capsys.readouterr().out
+
+
+def test_it_says_when_the_text_is_too_short_to_pass_the_limit(tmp_path, texts, capsys):
+    their_model(tmp_path / "model", "llama", **KINDS["llama"] | {"max_position_embeddings": 40_960})
+    alibi_lm("retrofit --path", tmp_path / "model", "--text", texts, "--out", tmp_path / "out")
+    assert "Nothing beyond the original's limit was measured" in capsys.readouterr().out
+
+
+def test_generation_stops_at_every_listed_end_also_after_an_export(tmp_path):
+    theirs, tokenizer = their_model(tmp_path / "model", "llama", **KINDS["llama"])
+    prompt = torch.tensor([ids_of(tokenizer, "a b")])
+    written = theirs.generate(prompt, max_new_tokens=20, min_new_tokens=20, do_sample=False)[
+        0, prompt.size(1) :
+    ].tolist()
+    theirs.generation_config.eos_token_id = ends = [tokenizer.eos_token_id, written[3]]
+    theirs.save_pretrained(tmp_path / "model")
+    alibi_lm("convert --path", tmp_path / "model", "--out", tmp_path / "a.pt")
+    expected = tokenizer.decode([*prompt[0, 1:], *written[: written.index(written[3])]])
+    assert alibi_plugin.load(tmp_path / "a.pt").generate("a b", 20) == expected
+    alibi_lm("export --path", tmp_path / "a.pt", "--out", tmp_path / "export")
+    assert json.loads((tmp_path / "export" / "generation_config.json").read_text())["eos_token_id"] == ends

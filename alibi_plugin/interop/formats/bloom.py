@@ -16,8 +16,8 @@ from torch import Tensor
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.interop.baselines import Repository
-from alibi_plugin.interop.convert import FAMILIES
 from alibi_plugin.interop.export import Format, transformers_tool
+from alibi_plugin.interop.families import FAMILIES
 from alibi_plugin.interop.formats.common import (
     gelu_factor,
     gelu_model_weights,

@@ -101,12 +101,14 @@ def write_folder(
     ids = {f"{role}_id": roles[role] and tokenizer.token_to_id(roles[role]) for role in ("eos_token", "pad_token")}
     ids["bos_token_id"] = config.start_token
     suppressed = [token for token in config.unwritten_ids if token != ids["eos_token_id"]]
+    ends = [*dict.fromkeys(checkpoint.codec.stop_ids)]
+    several_ends = {"eos_token_id": ends} if len(ends) > 1 else {}
     folder.mkdir()
     (folder / "tokenizer.json").write_bytes(tokenizer.to_str().encode())
     (folder / "README.md").write_bytes(_card(folder.name, checkpoint, weights, "auto_map" in settings, notes).encode())
     _write_weights(folder / "model.safetensors", weights)
     write_json(folder / "config.json", settings | ids | {"vocab_size": config.vocabulary, "dtype": "float32"})
-    write_json(folder / "generation_config.json", ids | {"suppress_tokens": suppressed})
+    write_json(folder / "generation_config.json", ids | {"suppress_tokens": suppressed} | several_ends)
     write_json(folder / "tokenizer_config.json", roles)
 
 
