@@ -9,7 +9,6 @@ from alibi_plugin.data import hub
 from alibi_plugin.errors import UserError
 from alibi_plugin.options import DEFAULT_COLUMN, SPECIALS, flag, option
 from alibi_plugin.text.encoding import check_encoding
-from alibi_plugin.text.hf_tokenizer import WholeText
 from alibi_plugin.text.tokenizers import TOKENIZERS, Moses, SentencePiece, Tokenizer, WordPiece, recorded_tokenizer
 from alibi_plugin.text.vocabulary import DICTIONARY, TOKENIZER_SETTINGS, Vocabulary
 from alibi_plugin.workers import cores
@@ -85,6 +84,8 @@ class PrepareOptions:
 
     def chosen_tokenizer(self, usual: str, one_file_each: bool) -> Tokenizer:
         """Ready for use, except for a SentencePiece model that has yet to be trained."""
+        from alibi_plugin.text.hf_tokenizer import WholeText  # it needs numpy, which --help does not wait for
+
         model = self.tokenizer_model.read_bytes() if self.tokenizer_model else b""
         if given := self._vocabulary_with_tokenizer():
             tokenizer = WholeText.of(given) if given.pretrained else recorded_tokenizer(given.files, str(self.srcdict))

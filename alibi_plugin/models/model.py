@@ -35,7 +35,7 @@ class AlibiLanguageModel(FairseqLanguageModel):
         # Always the base config: where a default is True, fairseq would make its flag switch it *off*.
         gen_parser_from_dataclass(parser, AlibiFlags(), delete_default=True)
         for name in (name for name, default in vars(NetworkConfig(0)).items() if default is False):
-            if name not in CHANGEABLE and name != "add_bos_token":
+            if name not in (*CHANGEABLE, "add_bos_token", "needs_start"):
                 off = flag(name.removeprefix("no_") if name.startswith("no_") else f"no_{name}")
                 with suppress(ArgumentError):  # fairseq may ask twice
                     parser.add_argument(

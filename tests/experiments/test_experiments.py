@@ -166,7 +166,7 @@ def test_compare_sweeps_any_flag_under_the_users_labels(corpus, tmp_path, capsys
     [
         ("--positions alibi,magic", "unknown position method 'magic'"),
         ("--positions alibi@100", "not a multiple of the training length"),
-        ("--positions alibi+magic", "adds 'magic'; add the method's key=value options, or any of key-shift"),
+        ("--positions alibi+magic", "adds 'magic'; add the method's key=value options, or any of layer-slopes"),
         ("--positions alibi+yarn", "can't be scored so"),
         ("--context", "too few for 2,048 of context"),
         ("--context-targets 5", "does nothing without --context"),

@@ -132,7 +132,9 @@ def test_what_would_fail_later_is_refused_before_the_first_update(corpus, refuse
 
 def test_wsd_rises_stays_and_falls(corpus, tmp_path, monkeypatch):
     rates, step = [], Trainer.train_step
-    monkeypatch.setattr(Trainer, "train_step", lambda self, *x: rates.append(self.optimizer.get_lr()) or step(self, *x))
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda self, *x, **y: rates.append(self.optimizer.get_lr()) or step(self, *x, **y)
+    )
     fairseq_train(corpus, tmp_path, "--lr-scheduler wsd --lr 0.004 --warmup-updates 2 --max-update 10")
     assert rates == pytest.approx([0.002, *[0.004] * 6, 0.003, 0.002, 0.001])
 
