@@ -39,7 +39,7 @@ _SCORED_TOKENS = 2**14
 _TRAINING = """
     --user-dir alibi_plugin --task language_modeling --freeze-embeddings --dropout 0
     --optimizer adam --adam-betas (0.9,0.95)
-    --lr 3e-4 --lr-scheduler wsd --warmup-updates 15 --decay-share 0.5 --clip-norm 1 --required-batch-size-multiple 1
+    --lr 1e-4 --lr-scheduler wsd --warmup-updates 15 --decay-share 0.5 --clip-norm 1 --required-batch-size-multiple 1
     --save-interval-updates 50 --keep-interval-updates 1 --no-epoch-checkpoints --disable-validation --log-interval 5
     --distributed-world-size 1 --num-workers 0
 """.split()  # noqa: SIM905
