@@ -25,6 +25,7 @@ from alibi_plugin.errors import UserError, first_line
 from alibi_plugin.files import check_writable
 from alibi_plugin.network import Transformer
 from alibi_plugin.options import flag
+from alibi_plugin.training.muon import check_whole_matrices
 from alibi_plugin.training.optimizer import try_optimizer_and_schedule
 from alibi_plugin.training.validation import valid_lengths
 
@@ -51,6 +52,8 @@ def check_flags(cfg: Any, gpus_are_elsewhere: bool = False) -> None:
         raise UserError("training needs a batch size; add --max-tokens or --batch-size")
     if not cfg.optimizer:
         raise UserError("training needs an optimizer; add one, such as --optimizer adam")
+    if cfg.optimizer._name == "muon":
+        check_whole_matrices(cfg)
     if not cfg.task.data:
         raise UserError("training needs a corpus; give the folder that `alibi-lm prepare` wrote")
     flags = {name: value for section in _SECTIONS.split() for name, value in settings(cfg, section).items()}

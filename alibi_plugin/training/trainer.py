@@ -14,7 +14,7 @@ from alibi_plugin.checkpoints.reading import make_record
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 from alibi_plugin.names import without_local_paths
-from alibi_plugin.training import epochs, optimizer
+from alibi_plugin.training import epochs, muon, optimizer
 from alibi_plugin.training.metrics import Metrics, ProgressLine, Totals
 from alibi_plugin.training.start import Start
 
@@ -85,6 +85,9 @@ class RunTrainer(Trainer):
             ema.store_ema = stores_average
 
     def _build_optimizer(self) -> None:
+        if self.cfg.optimizer._name == "muon":
+            muon.mark_groups(self.get_model())
+            self.cfg.common.fp16_no_flatten_grads = True  # which would hide the matrices
         super()._build_optimizer()
         built = self._optimizer
         new_rate = bool({"lr", "lr_scheduler"} & self.start.changes.keys() or "reset_lr_scheduler" in self.start.resets)

@@ -74,6 +74,14 @@ def test_two_processes_equal_one_with_update_freq_2(corpus, tmp_path, flags):
     assert_same_weights(one, tmp_path / "two/checkpoint_last.pt", tolerance=2e-6)
 
 
+def test_muon_in_two_processes_equals_one_and_resumes(corpus, tmp_path):
+    flags = "--dropout 0 --optimizer muon --adam-eps 1e-3 --max-update"
+    for updates in (2, 4):
+        torchrun("-m fairseq_cli.train", *train_words(corpus, tmp_path / "two", flags, updates))
+    one = fairseq_train(corpus, tmp_path / "one", flags, "4 --update-freq 2")
+    assert_same_weights(one, tmp_path / "two/checkpoint_last.pt", tolerance=1e-5)
+
+
 def test_fairseqs_own_spawning_with_zero_sharding_equals_one_process_and_resumes(corpus, tmp_path):
     flags = f"{EXACT} {FUSED} --optimizer adam --adam-eps 1e-3 --lr 0.01 --ddp-backend legacy_ddp".replace(
         "--momentum 0.9", ""
