@@ -28,6 +28,7 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed-dev
 	$(BIN)/python benchmarks/attention.py
+	$(BIN)/python benchmarks/bidirectional.py
 	$(BIN)/python benchmarks/language_model.py
 	$(BIN)/python benchmarks/peak.py
 	$(BIN)/python benchmarks/generation.py

@@ -30,17 +30,18 @@ class Call(NamedTuple):
     scale: float | None = None  # of q·k; by default 1/√D
     documents: Tensor | None = None  # (B, S) integers that never fall. A query sees only keys with its own.
     sink: Sink | None = None
+    causal: bool = True  # or else T = S, and a query sees as far ahead as back, with the bias of the same distance
 
     @property
     def span(self) -> int:
-        """The most keys that one query may see."""
+        """The most keys that one query may see on one side, its own included."""
         return min(self.window or self.k.size(2), self.k.size(2))
 
     @property
     def is_plain(self) -> bool:
         """Whether it is causal attention over a whole sequence, and nothing more."""
         unmasked = self.padding is None and self.documents is None and self.sink is None and not self.prefix
-        return self.bias is None and unmasked and self.q.size(2) == self.k.size(2) == self.span
+        return self.bias is None and unmasked and self.causal and self.q.size(2) == self.k.size(2) == self.span
 
     @property
     def kind(self) -> str:
@@ -75,6 +76,7 @@ class Call(NamedTuple):
         rows = slice(queries.start - past, queries.stop - past)
         q, dtype = self.q[:, :, rows], torch.promote_types(self.q.dtype, torch.float32)
         distance = distances(queries, keys, q.device)
+        distance = distance if self.causal else distance.abs()
         added = distance.new_zeros((), dtype=dtype) if self.bias is None else self.bias.between(queries, keys).to(dtype)
         if self.multiplier is not None:
             factor = self.multiplier[:, :, rows, None]

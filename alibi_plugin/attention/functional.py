@@ -24,6 +24,7 @@ def alibi_attention(
     backend: str = "auto",
     scale: float | None = None,
     documents: Tensor | None = None,
+    causal: bool = True,
 ) -> Tensor:
     """softmax(scale × q·kᵀ − slope × distance)·v over each query's own and earlier keys.
 
@@ -37,15 +38,18 @@ def alibi_attention(
         backend: auto, reference, sdpa, flex, native, triton, or a registered one.
         scale: by default 1/√D. It does not apply to the bias.
         documents: (B, S) integers that never fall. A query sees only the keys of its own document.
+        causal: if false, a query sees both sides, as far ahead as back, with the bias −slope × |distance|.
     """
     _check_shapes(q, k, v, key_padding_mask)
+    if not causal and q.size(2) != k.size(2):
+        raise UserError(f"causal=False needs as many queries as keys, not {q.size(2)} and {k.size(2)}")
     bias = linear_bias(geometric_slopes(q.size(1)) if slopes is None else slopes, k.size(2), q.device, q.dtype)
     if bias.table.size(0) != q.size(1):
         raise UserError(f"got {bias.table.size(0)} slopes for {q.size(1)} heads; give one for each head")
     if key_padding_mask is not None:
         # Whatever padding holds, even NaN, must not reach the real tokens.
         k, v = (x.masked_fill(key_padding_mask[:, None, :, None], 0) for x in (k, v))
-    call = Call(q, k, v, bias, window, key_padding_mask, dropout, scale=scale, documents=documents)
+    call = Call(q, k, v, bias, window, key_padding_mask, dropout, scale=scale, documents=documents, causal=causal)
     return _checked_attention(call, backend)
 
 

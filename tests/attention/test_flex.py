@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from alibi_plugin import UserError
 from alibi_plugin.attention import alibi_attention, backends
 from alibi_plugin.attention.backends import flex, trial
+from alibi_plugin.attention.functional import run_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
@@ -103,3 +104,18 @@ def test_auto_falls_back_with_a_warning(monkeypatch, flex_in_auto, broken, reaso
     inputs = random_qkv(1, 2, 50, 16)
     with pytest.warns(UserWarning, match=f"{reason}.*using a slower one"):
         assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=2e-5, rtol=0)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("window", [None, 150])
+@torch.no_grad()
+def test_bidirectional_attention_matches_the_formula_and_lists_its_blocks(window):
+    problem = Problem(2, 1, 2, keys=700, window=window, padded=0.2, documents=0.004, causal=False)
+    call, leaves = problem.build()
+    expected = problem.weights(call, leaves) @ call.v.double().repeat_interleave(2, 1)
+    assert_close(run_attention(call, "flex").double(), expected, atol=1e-5, rtol=0)
+    mask, places = flex.block_mask(768, 768, (window or 768,), torch.device("cpu"), causal=False), torch.arange(768)
+    seen = ((places[:, None] - places).abs() < (window or 768)).view(1, 6, 128, 6, 128)
+    full = listed_blocks(mask.full_kv_num_blocks, mask.full_kv_indices)
+    assert torch.equal(full, seen.all(4).all(2))
+    assert torch.equal(full | listed_blocks(mask.kv_num_blocks, mask.kv_indices), seen.any(4).any(2))

@@ -29,6 +29,7 @@ class Problem:
     seed: int = 0
     dtype: torch.dtype = torch.float32
     device: str = "cpu"
+    causal: bool = True
 
     def build(self):
         """The call, and the tensors that it is made from."""
@@ -62,7 +63,9 @@ class Problem:
             bias = (DecayBias if self.kind == "decay" else DistanceBias)(leaves[3], multiplier=multiplier)
         padding = uniform(self.batch, self.keys) < self.padded if self.padded else None
         documents = (uniform(self.batch, self.keys) < self.documents).cumsum(1) if self.documents else None
-        return Call(*leaves[:3], bias, self.window, padding, scale=self.scale, documents=documents), leaves
+        return Call(
+            *leaves[:3], bias, self.window, padding, scale=self.scale, documents=documents, causal=self.causal
+        ), leaves
 
     def weights(self, call, leaves):
         scores, real = self.scores(call, leaves)
@@ -72,7 +75,7 @@ class Problem:
         """With −∞ for hidden keys, and (B, 1, T, 1) that are false at padded queries."""
         keys = torch.arange(self.keys, device=self.device)
         own = keys[self.keys - call.q.size(2) :]
-        distance = own[:, None] - keys
+        distance = own[:, None] - keys if self.causal else (own[:, None] - keys).abs()
         scores = call.q.double() @ call.k.double().repeat_interleave(self.group, 1).mT * (self.scale or self.size**-0.5)
         if self.kind == "slope":
             scores = scores - leaves[3].double()[:, None, None] * distance

@@ -28,18 +28,21 @@ class Backend(NamedTuple):
     pays: Callable[[Call], bool] = lambda call: False  # whether `auto` should take it for a call
     proven: bool = False  # otherwise `auto` first compares it with the reference on this machine
     takes_sink: bool = False  # whether it honours a call's `sink`
+    bidirectional: bool = False  # whether it honours a call's `causal`
 
     def refusal(self, call: Call) -> str | None:
+        if not (call.causal or self.bidirectional):
+            return "it is strictly causal"
         return "it has no attention sink" if call.sink is not None and not self.takes_sink else self.obstacle(call)
 
 
 # `auto` takes the last one that pays, can do the call and is trusted.
 _registry = {
-    "reference": Backend(reference_attention, proven=True, takes_sink=True),
-    "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True, takes_sink=True),
-    "flex": Backend(flex_attention, flex_obstacle, flex_pays),
-    "native": Backend(native_attention, native_obstacle, native_pays, proven=True, takes_sink=True),
-    "triton": Backend(triton_attention, triton_obstacle, triton_pays, takes_sink=True),
+    "reference": Backend(reference_attention, proven=True, takes_sink=True, bidirectional=True),
+    "sdpa": Backend(sdpa_attention, pays=lambda call: True, proven=True, takes_sink=True, bidirectional=True),
+    "flex": Backend(flex_attention, flex_obstacle, flex_pays, bidirectional=True),
+    "native": Backend(native_attention, native_obstacle, native_pays, proven=True, takes_sink=True, bidirectional=True),
+    "triton": Backend(triton_attention, triton_obstacle, triton_pays, takes_sink=True, bidirectional=True),
 }
 
 

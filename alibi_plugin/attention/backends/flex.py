@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -60,26 +61,29 @@ def flex_attention(call: Call) -> Tensor:
         return score
 
     # A mask that was made while torch traces must not be kept for later calls.
-    mask = (_kept_block_mask if has_values(q) else block_mask)(q.size(2), keys, head_spans(call), q.device)
+    mask = (_kept_block_mask if has_values(q) else block_mask)(q.size(2), keys, head_spans(call), q.device, call.causal)
     # With more stages, the loads from the table overflow an H100's shared memory.
     compiled, options = _compiled(), {"num_stages": 2} if q.is_cuda else None
     with nullcontext() if torch.compiler.is_compiling() else torch._dynamo.config.patch(recompile_limit=_COMPILATIONS):
         return compiled(q, k, v, add_bias, mask, call.scale, kernel_options=options)
 
 
-def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
+def block_mask(
+    queries: int, keys: int, spans: tuple[int, ...], device: torch.device, causal: bool = True
+) -> flex.BlockMask:
     """Worked out from the blocks' corners: torch's `create_block_mask` would build all T × S entries."""
     span, offset = torch.tensor(spans, device=device), torch.full((), keys - queries, device=device)
     first_query = torch.arange(keys - queries, keys, BLOCK, device=device)[:, None]
     first_key = torch.arange(0, keys, BLOCK, device=device)
     nearest = first_query - (first_key + BLOCK - 1)
     farthest = (first_query + BLOCK - 1) - first_key
-    touched = (farthest >= 0) & (nearest < span[:, None, None])  # (H, query blocks, key blocks)
-    full = (nearest >= 0) & (farthest < span[:, None, None])
+    least = torch.zeros_like(span) if causal else 1 - span  # of the distances that are seen
+    touched = (farthest >= least[:, None, None]) & (nearest < span[:, None, None])  # (H, query blocks, key blocks)
+    full = (nearest >= least[:, None, None]) & (farthest < span[:, None, None])
 
     def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         distance = query + offset - key
-        return (distance >= 0) & (distance < span[head])
+        return (distance >= least[head]) & (distance < span[head])
 
     return flex.BlockMask.from_kv_blocks(
         *_listed(touched & ~full), *_listed(full), BLOCK, visible, seq_lengths=(queries, keys)
@@ -88,8 +92,8 @@ def block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.de
 
 @functools.lru_cache(maxsize=8)
 @torch.inference_mode(False)
-def _kept_block_mask(queries: int, keys: int, spans: tuple[int, ...], device: torch.device) -> flex.BlockMask:
-    return block_mask(queries, keys, spans, device)
+def _kept_block_mask(*arguments: Any) -> flex.BlockMask:
+    return block_mask(*arguments)
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:

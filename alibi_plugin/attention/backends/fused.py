@@ -22,7 +22,7 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 def native_attention(call: Call) -> Tensor:
-    return _with_sink(call, fused_attention(call, "native"))
+    return _attention(call, "native")
 
 
 def native_obstacle(call: Call) -> str | None:
@@ -36,7 +36,7 @@ def native_pays(call: Call) -> bool:
 
 
 def triton_attention(call: Call) -> Tensor:
-    return _with_sink(call, fused_attention(call, "triton"))
+    return _attention(call, "triton")
 
 
 def triton_obstacle(call: Call) -> str | None:
@@ -59,6 +59,8 @@ def triton_pays(call: Call) -> bool:
 def fused_obstacle(call: Call) -> str | None:
     if call.prefix:
         return "it is strictly causal"
+    if call.dropout and not call.causal:
+        return "it has no dropout for bidirectional attention"
     if call.q.dtype not in DTYPES:
         return f"it has no kernel for {call.q.dtype}"
     if not (call.q.dtype == call.k.dtype == call.v.dtype or torch.is_autocast_enabled(call.q.device.type)):
@@ -69,6 +71,32 @@ def fused_obstacle(call: Call) -> str | None:
 def fused_attention(call: Call, kernel: str) -> Results:
     out, *others = run_operator(kernel_inputs(call, kernel))
     return Results(out.to(working_dtype(call)), *others)
+
+
+def _attention(call: Call, kernel: str) -> Tensor:
+    results = fused_attention(call, kernel)
+    return _with_sink(call, results) if call.causal else _with_later_keys(call, results, kernel)
+
+
+def _with_later_keys(call: Call, earlier: Results, kernel: str) -> Tensor:
+    """A second causal call reads the input backwards. Both count a query's own key, so that is taken out once.
+
+    Its term is at most either part's denominator, so the subtraction cancels no digits.
+    """
+    q, k, v = (x.to(earlier.out.dtype) for x in call[:3])
+    padding = None if call.padding is None else call.padding.flip(1)
+    documents = None if call.documents is None else -call.documents.long().flip(1)
+    later = fused_attention(
+        call._replace(q=q.flip(2), k=k.flip(2), v=v.flip(2), padding=padding, documents=documents), kernel
+    )
+    sums = math.log(2) * torch.stack([earlier.log_sums, later.log_sums.flip(2)])  # (2, B, H, T)
+    sums = sums if call.padding is None else sums.masked_fill(call.padding[:, None], 0)  # where they are infinite
+    scale = q.size(3) ** -0.5 if call.scale is None else call.scale
+    own = scale * (q.to(sums.dtype) * call.for_each_head(k)).sum(-1)
+    terms = (torch.cat([sums, own.clamp(max=sums.amin(0))[None]]) - sums.detach().amax(0)).exp()[..., None]
+    of_earlier, of_later, of_own = terms / (terms[0] + terms[1] - terms[2])
+    out = (of_earlier * earlier.out).addcmul_(of_later, later.out.flip(2))
+    return out.addcmul_(of_own, call.for_each_head(v), value=-1).to(q.dtype)
 
 
 def _with_sink(call: Call, results: Results) -> Tensor:

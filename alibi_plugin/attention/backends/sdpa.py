@@ -25,14 +25,16 @@ def sdpa_attention(call: Call) -> Tensor:
         return _kernel(call, q, call.for_each_head(k), call.for_each_head(v), None, is_causal=True)
     (batch, heads, time, _), keys = q.shape, k.size(2)
     span = keys if call.prefix else max(head_spans(call))
+    ahead = 0 if call.causal else span - 1
     most_rows, most_scores = _CPU_LIMITS if q.is_cpu else _GPU_LIMITS
-    rows = max(1, min(most_rows, most_scores // (batch * heads * span)))
+    rows = max(1, min(most_rows, most_scores // (batch * heads * (span + ahead))))
     # The backward pass builds each mask again, except under torch.func, which has no way to.
     recompute = call.trains and rows < time and not torch._C._are_functorch_transforms_active()
-    pieces, shared = [], _shared_mask(call, rows, span) if rows < time else None
+    pieces, shared = [], _shared_mask(call, rows, span) if rows < time and call.causal else None
     for first in range(keys - time, keys, rows):
         queries = slice(first, min(keys, first + rows))
-        block = (call, queries, slice(max(0, first - span + 1), max(queries.stop, min(keys, call.prefix))), shared)
+        stop = min(keys, max(queries.stop + ahead, call.prefix))
+        block = (call, queries, slice(max(0, first - span + 1), stop), shared)
         pieces.append(checkpoint(_rows, *block, use_reentrant=False) if recompute else _rows(*block))
     return torch.cat(pieces, dim=2)
 

@@ -45,6 +45,7 @@ class Setting(NamedTuple):
     decodes: bool
     drops: bool
     has_sink: bool
+    causal: bool
     trains: bool
     learns_bias: bool
 
@@ -53,7 +54,7 @@ class Setting(NamedTuple):
         q, masks = call.q, (call.multiplier is not None, call.padding is not None, call.documents is not None)
         sizes = int(q.size(1)), int(call.k.size(1)), int(q.size(3))
         variant = bool(call.span < call.k.size(2)), bool(q.size(2) <= _FEW_QUERIES), call.dropout > 0
-        others = call.sink is not None, call.trains, call.learns_bias
+        others = call.sink is not None, call.causal, call.trains, call.learns_bias
         return cls(backend, q.device, working_dtype(call), *sizes, call.kind, *masks, *variant, *others)
 
 
@@ -89,19 +90,21 @@ def _own_random_numbers(device: torch.device) -> AbstractContextManager[None]:
 
 def _small_call(setting: Setting) -> tuple[Call, list[Tensor]]:
     """With the tensors that need a gradient."""
-    generator, stretch = torch.Generator().manual_seed(0), _LONGER_CACHE if setting.decodes else 1
+    generator, stretch = torch.Generator().manual_seed(0), _LONGER_CACHE if setting.decodes and setting.causal else 1
     length, window = _LENGTH * stretch, _WINDOW * stretch if setting.windowed else None
     q, k, v = (
         torch.randn(2, heads, length, setting.head_size, generator=generator).to(setting.device, setting.dtype)
         for heads in (setting.heads, setting.key_heads, setting.key_heads)
     )
-    q = q[:, :, -_FEW_QUERIES:] if setting.decodes else q
+    q = q[:, :, -_FEW_QUERIES:] if setting.decodes and setting.causal else q
     q, k, v = (x.requires_grad_(setting.trains) for x in (q, k, v))
     places = torch.arange(length, device=q.device).expand(2, -1)
     padding, documents = places % 7 == 3 if setting.padded else None, (places > 70).long() if setting.packed else None
     bias, learned = _small_bias(setting, places, q.size(2))
     sink = Sink(q[..., 0].float(), v[:1, :, :1]) if setting.has_sink else None
-    call = Call(q, k, v, bias, window, padding, _DROPOUT * setting.drops, documents=documents, sink=sink)
+    call = Call(
+        q, k, v, bias, window, padding, _DROPOUT * setting.drops, documents=documents, sink=sink, causal=setting.causal
+    )
     return call, [x for x in (q, k, v, *learned) if x.requires_grad]
 
 
