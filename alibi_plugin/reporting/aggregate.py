@@ -37,6 +37,7 @@ class Estimate(NamedTuple):
 
 Curve = dict[int, Estimate | None]  # by length; None where the model has no figure
 Curves = dict[str, Curve]  # by label
+BySeed = dict[int, dict[Hashable, Measurement]]  # by length, and then by seed
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
@@ -193,21 +194,45 @@ def _with_text_letters(labels: list[str], texts: list[Hashable]) -> list[str]:
 
 def curves(models: Models, metric: str = "perplexity") -> Curves:
     """`metric` is a field of the rows. `gain` and `control_gain` become a change of the perplexity, in percent."""
-    return {label: _curve(rows, metric) for label, rows in models.items()}
+    return {label: averaged(by_seed(rows, metric)) for label, rows in models.items()}
 
 
-def _curve(rows: Rows, metric: str) -> Curve:
-    curve: Curve = {}
+def averaged(found: BySeed) -> Curve:
+    return {length: over_seeds([*seeds.values()]) if seeds else None for length, seeds in found.items()}
+
+
+def by_seed(rows: Rows, metric: str) -> BySeed:
+    measurements: BySeed = {}
     for length, at_length in sorted(grouped(rows, lambda row: row.length).items()):
-        seeds = []
+        measurements[length] = {}
         for repeats in grouped(at_length, _checkpoint).values():  # the same row may be in two files
             found = [each for row in repeats if (each := _measured(row, metric))]
             values = [value for value, _ in found]
             if values and not math.isclose(min(values), max(values), rel_tol=1e-3, abs_tol=1e-3):
                 raise UserError(f"{repeats[0].checkpoint} has two different results at {length}; report them apart")
-            seeds += found[:1]
-        curve[length] = over_seeds(seeds) if seeds else None
-    return curve
+            if found:
+                measurements[length][repeats[0].seed] = found[0]
+    return measurements
+
+
+def differences(models: dict[str, BySeed], baseline: str) -> dict[str, BySeed]:
+    """Each other model minus the baseline, seed by seed. What a seed does to both then drops out of the interval."""
+    if baseline not in models or len(models) < 2:
+        raise UserError(f"--baseline needs one label among several; the labels are {', '.join(map(repr, models))}")
+    if len({"".join(re.findall(r" \[text \w+\]$", label)) for label in models}) > 1:
+        raise UserError("--baseline needs figures of one text and one tokenizer; give it only those results")
+    paired = {label: _minus(own, models[baseline]) for label, own in models.items() if label != baseline}
+    for label in (label for label, each in paired.items() if not any(each.values())):
+        raise UserError(f"{label} shares no seed and length with {baseline}; train both with the same seeds")
+    return paired
+
+
+def _minus(own: BySeed, other: BySeed) -> BySeed:
+    paired: BySeed = {}
+    for length, seeds in own.items():
+        base = other.get(length, {})
+        paired[length] = {seed: (value - base[seed][0], None) for seed, (value, _) in seeds.items() if seed in base}
+    return paired
 
 
 def _measured(row: Result, metric: str) -> Measurement | None:

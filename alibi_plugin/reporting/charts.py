@@ -23,7 +23,6 @@ MARKERS = "os^vDPX*h"
 
 Point = tuple[float, float, Sequence[float] | None]  # x, y, and the ends of y's interval
 
-_BAND = "_band"  # legends leave out a label with an underscore in front
 _STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
@@ -59,19 +58,9 @@ def chart(
     with matplotlib.rc_context(_STYLE | (style or {})):
         figure = Figure(figsize=size, dpi=130, layout="constrained")
         yield list(figure.subplots(rows, panels, squeeze=False).flat)
-        for axes in figure.axes:
-            _lighten_bands(axes)
         image = io.BytesIO()
         figure.savefig(image, format=path.suffix[1:].lower())
     write_bytes(path, image.getvalue())
-
-
-def _lighten_bands(axes: Axes) -> None:
-    """Many bands on top of each other would add up to a grey that hides the curves."""
-    bands = [each for each in axes.collections if each.get_label() == _BAND]
-    if len(bands) > 5:
-        for band in bands:
-            band.set_alpha((band.get_alpha() or 1) / 2)
 
 
 def series_style(index: int) -> dict[str, str]:
@@ -87,8 +76,16 @@ def draw_curve(
     marker = style["marker"] if marked and linestyle == "-" else None
     axes.plot(xs, [y for _, y, _ in points], label=label, linestyle=linestyle, color=style["color"], marker=marker)
     low, high = ([end(interval or [y]) for _, y, interval in points] for end in (min, max))
-    alpha = 0.18 if linestyle == "-" else 0.08
-    axes.fill_between(xs, low, high, color=style["color"], alpha=alpha, linewidth=0, label=_BAND)
+    # Where bands overlap their faint fills mix, so each has an edge in its own colour.
+    face, edge = ((style["color"], alpha * (1 if linestyle == "-" else 0.5)) for alpha in (0.07, 0.5))
+    axes.fill_between(xs, low, high, facecolor=face, edgecolor=edge if low != high else "none", linewidth=0.5)
+
+
+def mark_training_lengths(axes: Axes, lengths: Iterable[int]) -> None:
+    for length in {each for each in lengths if 0 < each <= axes.dataLim.x1}:
+        axes.axvline(length, color="grey", linestyle=":", linewidth=0.9)
+        place: Any = {"xycoords": ("data", "axes fraction"), "xytext": (2, 0), "textcoords": "offset points"}
+        axes.annotate("trained", (length, 1), color="grey", fontsize="small", rotation=90, va="top", **place)
 
 
 def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:

@@ -15,7 +15,7 @@ def print_curves(title: str, found: Curves) -> None:
 
 
 def title_of(quantity: str) -> str:
-    return f"{quantity.capitalize()} by length in tokens"
+    return f"{quantity[0].upper()}{quantity[1:]} by length in tokens"
 
 
 def write_curves(found: Curves, quantity: str, path: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING
@@ -20,12 +21,14 @@ from alibi_plugin.reporting.aggregate import (
     has_seeds,
     over_seeds,
 )
+from alibi_plugin.reporting.training_curves import Runs, course, lengths_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _DASHES = ("-", (0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))  # with the markers, these do without colour
 _LABEL_CHARACTERS_AN_INCH = 18
+_COURSES = (("tokens", "training tokens, millions", 1e6), ("seconds", "training time, minutes", 60))
 _PAPER_STYLE = {
     "font.size": 8,
     "legend.fontsize": 7,
@@ -54,11 +57,9 @@ def plot_perplexity(rows: list[Result], path: Path) -> None:
         else:
             y_label = "perplexity (not comparable: the tokens differ)"
     modes = " and ".join(sorted({row.mode for row in rows}))
-    longest = max(row.length for row in rows)
     with charts.chart(path) as (axes,):
         draw_curves(axes, curves(by_model(rows, metric), metric), f"window length in tokens ({modes})")
-        for length in {row.train_length for row in rows if 0 < row.train_length <= longest}:
-            axes.axvline(length, color="grey", linestyle=":")
+        charts.mark_training_lengths(axes, (row.train_length for row in rows))
         charts.wide_range_y(axes, y_label)
         charts.legend_beside(axes)
 
@@ -81,6 +82,7 @@ def _draw_loss_by_position(axes: Axes, models: Models, x_label: str) -> None:
             last: over_seeds([(each["nll"], each.get("interval")) for each in alike]) for last, alike in bins.items()
         }
     draw_curves(axes, found, x_label)
+    charts.mark_training_lengths(axes, (row.train_length for rows in models.values() for row in rows))
     axes.set_ylabel("loss in nats per token")
 
 
@@ -103,6 +105,7 @@ def plot_context(rows: Sequence[Result], path: Path) -> None:
         span.set(title="A repeated span", ylabel="nats gained over a new span")
         for axes in (same, bigrams, span):
             axes.axhline(0, color="grey", linewidth=0.8)
+            charts.mark_training_lengths(axes, (row.train_length for row in rows))
         charts.legend_below(same)
 
 
@@ -132,6 +135,7 @@ def plot_strides(windows: list[Result], sliding: list[Result], path: Path) -> No
         right.sharey(left)
         for axes, rows, title in ((left, windows, "non-overlapping windows"), (right, sliding, "stride 1")):
             draw_curves(axes, curves(by_model(rows)), "window length in tokens")
+            charts.mark_training_lengths(axes, (row.train_length for row in rows))
             axes.set_title(title)
         charts.wide_range_y(left, "perplexity on the first tokens")
         charts.legend_beside(right)
@@ -147,7 +151,9 @@ def plot_bars(labels: list[str], panels: dict[str, list[float]], path: Path) -> 
             axes.tick_params(labelleft=axes is all_axes[0])
 
 
-def plot_for_paper(found: Curves, quantity: str, path: Path, inches: float) -> None:
+def plot_for_paper(
+    found: Curves, quantity: str, path: Path, inches: float, trained_at: set[int], from_zero: bool
+) -> None:
     characters = int(inches * _LABEL_CHARACTERS_AN_INCH)
     columns = max(1, min(len(found), characters // (max(map(len, found)) + 6)))
     height = min(0.62 * inches, 2.8) + 0.16 * math.ceil(len(found) / columns)
@@ -157,6 +163,23 @@ def plot_for_paper(found: Curves, quantity: str, path: Path, inches: float) -> N
         for index, line in enumerate(axes.lines):
             line.set(linestyle=_DASHES[index % len(_DASHES)], markerfacecolor="white" if index % 2 else None)
         charts.log_x(axes, lengths[:: math.ceil(len(lengths) / int(2 * inches))], "length in tokens")
-        charts.wide_range_y(axes, quantity)
+        charts.wide_range_y(axes, fill(quantity, 32))
         labels = [fill(label, characters - 12) for label in found]
         axes.figure.legend(axes.lines, labels, loc="outside lower center", ncols=columns, handlelength=3.2)
+        charts.mark_training_lengths(axes, trained_at)
+        if from_zero:
+            axes.set_yscale("linear")
+            axes.axhline(0, color="grey", linewidth=0.8)
+
+
+def plot_training(models: dict[str, Runs], quantity: str, path: Path, inches: float) -> None:
+    """A row of panels for each length: against tokens, and against time."""
+    lengths = sorted({length for runs in models.values() for length in lengths_of(runs)})
+    size = (inches, 0.28 * inches * len(lengths) + 0.3 + 0.16 * math.ceil(len(models) / 3))
+    with charts.chart(path, panels=2, rows=len(lengths), size=size, style=_PAPER_STYLE) as panels:
+        for axes, (length, (axis, x_label, unit)) in zip(panels, product(lengths, _COURSES), strict=True):
+            for index, (label, runs) in enumerate(models.items()):
+                points = [(x / unit, at.mean, at.seed_interval) for x, at in course(runs, length, axis)]
+                charts.draw_curve(axes, points, index, label, marked=len(points) < 20)
+            axes.set(xlabel=x_label, ylabel=f"{quantity} at {length:,}, nats")
+        charts.legend_below(panels[0])

@@ -1,18 +1,20 @@
 import csv
 import json
 import math
+import re
 import shutil
 import subprocess
 from dataclasses import replace
 
 import pytest
-from helpers import ROOT, alibi_lm, chain_text, evaluate, fairseq_train, prepare_text, refusal
+from helpers import ROOT, alibi_lm, chain_text, evaluate, fairseq_train, metrics_of, prepare_text, refusal
 from matplotlib.figure import Figure
 
 import alibi_plugin
 from alibi_plugin.evaluation.results import Result, read_results, write_results
 from alibi_plugin.reporting.aggregate import by_model, curves
 from alibi_plugin.reporting.plots import draw_curves
+from alibi_plugin.reporting.training_curves import course, read_runs
 
 NASTY = "=[a]_b & 100% {x} $y$ #1 ~ ^ \\input{z} <b>|*c* --d `e`\nf"
 
@@ -254,3 +256,36 @@ def test_results_without_a_hash_of_the_settings_are_averaged_only_under_one_name
     names = ["small-seed1/last.pt", "small-seed2/last.pt", "large-seed3/last.pt"]
     found = reported(tmp_path, [row(name, 100.0, settings_sha256=None) for name in names])
     assert [each["seeds"] for each in found] == ["2", "1"]
+
+
+def test_a_baseline_pairs_by_seed(tmp_path, capsys):
+    base = [row(f"a{seed}", 100.0 * seed, seed=seed, label="base") for seed in (1, 2, 3, 4)]
+    other = [row(f"b{seed}", 100.0 * seed - 10 - seed, seed=seed, label="new") for seed in (3, 1, 2, 9)]
+    (found,) = reported(tmp_path, base + other, "--rename base B --baseline B --plot", tmp_path / "a.png")
+    assert (found["model"], found["seeds"], found["perplexity minus B's"]) == ("new", "3", "-12.0")
+    assert float(found["high"]) == pytest.approx(-12 + 4.303 / 3**0.5)
+    for rows, message in [
+        (base, "among several"),
+        (base + other[3:], "shares no seed"),
+        (base + [replace(each, data="else") for each in other], "labels are|one text"),
+    ]:
+        write_results(tmp_path / "in.json", rows)
+        assert re.search(message, refusal(capsys, "report", tmp_path / "in.json", "--baseline base"))
+
+
+def test_save_folders_become_curves_over_the_updates_that_all_seeds_have(corpus, tmp_path, capsys):
+    folders = [tmp_path / name for name in ("fast-seed1", "fast-seed2", "slow-seed1")]
+    for folder, flags in zip(folders, ["--seed 1", "--seed 2 --max-update 6", "--lr 1e-4"], strict=True):
+        fairseq_train(corpus, folder, "--valid-lengths 16,64 --validate-interval-updates 2", flags)
+    logged = [{(x["length"], x["updates"]): x for x in metrics_of(folder, "valid")} for folder in folders]
+    with (folders[0] / "metrics.jsonl").open("a") as file:
+        file.write('{"split": "val')
+    alibi_lm("report", *folders, "--table", tmp_path / "out.csv", "--plot", tmp_path / "a.svg")
+    with (tmp_path / "out.csv").open(newline="") as file:
+        found = {(x["model"], int(x["length"])): float(x["last valid loss in nats"]) for x in csv.DictReader(file)}
+    assert found["fast", 64] == pytest.approx((logged[0][64, 4]["nll"] + logged[1][64, 4]["nll"]) / 2)
+    assert found["slow", 16] == logged[2][16, 4]["nll"]
+    points = course(read_runs(folders)[1]["slow"], 64, "tokens")
+    assert [(x, at.mean) for x, at in points] == [(logged[2][64, n]["tokens"], logged[2][64, n]["nll"]) for n in (2, 4)]
+    assert "has no metrics.jsonl" in refusal(capsys, "report", tmp_path)
+    assert "report them apart" in refusal(capsys, "report", folders[0], tmp_path / "out.csv")
