@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +13,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
+from torch import Tensor
 
+from alibi_plugin.attention import Call
+from alibi_plugin.attention.backends.reference import attention_weights
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
 from alibi_plugin.devices import Ranks, choose_device
 from alibi_plugin.errors import UserError, out_of_memory_advice
 from alibi_plugin.evaluation import adapting, jobs
+from alibi_plugin.evaluation.context import rows_of
 from alibi_plugin.evaluation.continuations import Request, answers
-from alibi_plugin.evaluation.options import Scoring
-from alibi_plugin.evaluation.results import Result
+from alibi_plugin.evaluation.options import DEFAULT_TARGETS, Scoring
+from alibi_plugin.evaluation.results import ContextResult, Result
 from alibi_plugin.evaluation.scoring import batch_tokens_for, network_nll
 from alibi_plugin.evaluation.sweep import Sweep, check_text, provenance
 from alibi_plugin.evaluation.texts import Source
@@ -43,6 +47,13 @@ class Score:
     log_probs: list[float]  # natural logarithms
     nll: float
     perplexity: float
+
+
+@dataclass(frozen=True)
+class Trace:
+    tokens: list[str]  # the T inputs: the token that a text follows, and then the text
+    hidden_states: list[Tensor]  # each layer's (T, C) output
+    attention_weights: list[Tensor]  # each layer's (H, T, T). What a row lacks of 1 goes to a sink.
 
 
 @contextmanager
@@ -100,6 +111,22 @@ class LanguageModel:
             raise UserError(row.note)
         return Score([self.codec.symbols[each] for each in tokens.ids], (-row.losses).tolist(), row.nll, row.perplexity)
 
+    @torch.no_grad()
+    def trace(self, text: str) -> Trace:
+        """What each layer computes as it reads the text."""
+        ids, hiddens, calls = (
+            [self.network.config.start_token, *self.codec.prompt_ids(text)],
+            list[Tensor](),
+            list[Call](),
+        )
+        self.note_unknown([ids], "text's")
+        with out_of_memory_advice("the text's length, since attention weights grow with its square"):
+            self.network.predict(
+                torch.tensor([ids], device=self.network.device), hiddens=hiddens, observer=calls.append
+            )
+            weights = [attention_weights(call)[0] for call in calls]
+        return Trace([self.codec.symbols[each] for each in ids], [x[0] for x in hiddens[1:]], weights)
+
     def log_likelihood(self, pairs: Iterable[tuple[str, str]]) -> list[float]:
         """For each (context, continuation), the summed natural log-probability of the continuation.
 
@@ -132,6 +159,38 @@ class LanguageModel:
         **scoring: Any,
     ) -> list[Result]:
         """What `alibi-lm eval` gives for a split of the corpus `data`, or the file `text`. `Scoring` lists the rest."""
+        return list(self._sweep(data, split, text, first_tokens, other_text, Scoring(**scoring)).rows())
+
+    @_leaving_logging_alone()
+    def context(
+        self,
+        data: AnyPath | None = None,
+        *,
+        split: str = DEFAULT_SPLIT,
+        text: AnyPath | None = None,
+        other_text: AnyPath | None = None,
+        targets: int = DEFAULT_TARGETS,
+        depths: Sequence[float] = (),
+        **scoring: Any,
+    ) -> list[ContextResult]:
+        """What `alibi-lm context` gives. The text is named as in `evaluate`."""
+        if unsuited := scoring.keys() & {"stride", "stream", "isolate_documents"}:
+            raise UserError(f"`context` cuts its own windows; drop {min(unsuited)}")
+        if targets < 1 or not all(0 <= depth <= 1 for depth in depths):
+            raise UserError("`targets` must be at least 1, and `depths` from 0 to 1")
+        sweep = self._sweep(data, split, text, None, other_text, Scoring(**scoring), with_control=True)
+        return list(rows_of(sweep, targets, depths))
+
+    def _sweep(
+        self,
+        data: AnyPath | None,
+        split: str,
+        text: AnyPath | None,
+        first_tokens: int | None,
+        other_text: AnyPath | None,
+        scoring: Scoring,
+        with_control: bool = False,
+    ) -> Sweep:
         if (text is None) == (data is None):
             raise UserError("give either a prepared corpus as `data`, or a file as `text`")
         if text is not None and not os.path.exists(text):  # noqa: PTH110  # which, unlike a Path, takes any length
@@ -142,8 +201,8 @@ class LanguageModel:
         source = Source(data, split, text, first_tokens=first_tokens, other_text=other_text)
         if vocabulary := source.vocabulary():
             self.checkpoint.vocabulary.check_same_as(vocabulary)
-        (sweep,) = jobs.planned([self], source, Scoring(**scoring))
-        return list(replace(sweep, ranks=Ranks(self.network.device)).rows())
+        (sweep,) = jobs.planned([self], source, scoring, with_control)
+        return replace(sweep, ranks=Ranks(self.network.device))
 
     @overload
     def generate(self, prompt: str, max_new_tokens: int = ..., **options: Any) -> str: ...
@@ -202,10 +261,10 @@ class LanguageModel:
     def batch_tokens(self) -> int:
         return batch_tokens_for(self.network)
 
-    def nll(self, inputs: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    def nll(self, inputs: Tensor, target: Tensor) -> Tensor:
         return network_nll(self.network, inputs, target)
 
-    def log_probs(self, inputs: torch.Tensor, last: int) -> torch.Tensor:
+    def log_probs(self, inputs: Tensor, last: int) -> Tensor:
         return self.network.predict(self.network.as_window(inputs), last=last).log_probs()
 
     def release(self) -> None:

@@ -32,6 +32,13 @@ def context_rows(sweeps: list[Sweep], targets: int, depths: Sequence[float] = ()
     return compared(sweeps, lambda sweep: _rows(sweep, passages[sweep.model], depths))
 
 
+def rows_of(sweep: Sweep, targets: int, depths: Sequence[float]) -> Iterator[ContextResult]:
+    """For one model, which stays loaded."""
+    lengths = sorted(sweep.scoring.lengths_for(sweep.model.base_length))
+    passages = Passages.of(sweep.text, sweep.control_text, lengths, targets)
+    return _rows(replace(sweep, scoring=replace(sweep.scoring, lengths=lengths)), passages, depths)
+
+
 def _rows(sweep: Sweep, passages: Passages, depths: Sequence[float]) -> Iterator[ContextResult]:
     rows = [ContextResult(**vars(replace(row, stride=passages.block))) for row in sweep.empty_rows()]
     if rows[0].note:

@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import alibi_plugin
+from alibi_plugin.attention import alibi_bias, alibi_slopes
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.evaluation.passages import Passages
 from alibi_plugin.evaluation.results import ContextResult, read_results
@@ -203,3 +204,28 @@ def test_the_grid_of_needles_is_that_of_a_naive_loop(corpus, trained, tmp_path, 
     assert needles[4]["accuracy"] == pytest.approx((log_probs.argmax(2) == tokens[:, -4:]).float().mean().item())
     assert needles[4]["nll"] == pytest.approx(-log_probs.gather(2, tokens[:, -4:, None]).mean().item(), abs=1e-5)
     assert "from 0 to 1" in refusal(capsys, "context", corpus, "--path", paths[0], "--depths 0,2")
+
+
+def test_python_gives_what_the_command_does(corpus, trained, tmp_path):
+    alibi_lm("context", corpus, "--lengths 16,64 --targets 64 --depths 0,1 --path", trained(), "--json", tmp_path / "a")
+    saved, model = json.loads((tmp_path / "a").read_text()), alibi_plugin.load(trained())
+    network, rows = model.network, model.context(corpus, lengths=[64, 16], targets=64, depths=[0, 1])
+    for name in ("nll", "gain", "control_gain", "repeat_gain"):
+        assert [getattr(row, name) for row in rows] == pytest.approx([row[name] for row in saved["results"]])
+    assert [x.nll for row in rows for x in row.needles] == pytest.approx([x["nll"] for x in saved["needles"]])
+    assert model.network is network
+    with pytest.raises(alibi_plugin.UserError, match="drop stride"):
+        model.context(corpus, stride=1)
+
+
+def test_a_trace_has_each_layers_output_and_weights(trained):
+    model = alibi_plugin.load(trained())
+    trace, network = model.trace("w1 w2 w3"), model.network
+    assert trace.tokens == ["</s>", "w1", "w2", "w3"] and len(trace.hidden_states) == len(trace.attention_weights) == 2
+    log_probs = network.output_projection(network.layer_norm(trace.hidden_states[1])).log_softmax(1)
+    assert log_probs[2, model.codec.symbols.index("w3")].item() == pytest.approx(model.score("w1 w2 w3").log_probs[2])
+    layer = network.layers[1]
+    x = layer.self_attn_layer_norm(trace.hidden_states[0])
+    q, k = (each(x).view(4, 4, -1).transpose(0, 1) for each in (layer.self_attn.q_proj, layer.self_attn.k_proj))
+    expected = (q @ k.mT / q.size(2) ** 0.5 + alibi_bias(alibi_slopes(4), 4)).softmax(2)
+    torch.testing.assert_close(trace.attention_weights[1], expected)
