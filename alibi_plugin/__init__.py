@@ -37,7 +37,7 @@ def load(
     device: str | torch.device | None = None,
     dtype: str = DEFAULT_DTYPE,
     attention_backend: str = DEFAULT_BACKEND,
-    attention_window: int | None = None,
+    attention_window: int | str | None = None,
 ) -> LanguageModel:
     """A trained model that scores, evaluates and generates.
 

@@ -38,6 +38,15 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def window_pattern(given: str | int | None) -> str | int | None:
+    """In one spelling: None for no window, a number if all layers share it, and otherwise as in 512/512/0."""
+    parts = str(0 if given is None else given).split("/")
+    if not all(part.strip().isdecimal() for part in parts):
+        raise UserError(f"--attention-window is a whole number, or a pattern such as 512/512/0, not {given!r}")
+    sizes = [*map(int, parts)]
+    return "/".join(map(str, sizes)) if len(set(sizes)) > 1 else sizes[0] or None
+
+
 def numbers(text: str) -> list[int]:
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() for part in parts):
@@ -73,7 +82,7 @@ class ModelOptions:
 
     dtype: str = option(DEFAULT_DTYPE, choices=DTYPES)
     attention_backend: str = option(DEFAULT_BACKEND, "as in training", metavar="NAME")
-    attention_window: int | None = option(None, "instead of the trained one", type=positive, metavar="W")
+    attention_window: int | str | None = option(None, "instead of the trained one; 0 is none", type=str, metavar="W")
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:

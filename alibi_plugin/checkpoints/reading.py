@@ -17,7 +17,7 @@ import torch
 from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import printable
 from alibi_plugin.names import path_sha256, short_name
-from alibi_plugin.positions import POSITIONS
+from alibi_plugin.positions import POSITIONS, position_class
 from alibi_plugin.positions.base import parse_options, with_options
 from alibi_plugin.text.containers import LFS_POINTER
 from alibi_plugin.text.hf_tokenizer import PretrainedTokenizer, whole_text_vocabulary
@@ -228,8 +228,8 @@ def _add_what_fairseq_looks_up(state: State) -> None:
 def _restore_changed_defaults(state: State) -> None:
     """The model's settings hold only the position options that were typed, and a method's author may edit the rest."""
     trained = _record(state).get("run", {}).get("position_options")
-    if trained and (model := state["cfg"]["model"]).get("position") in POSITIONS:
-        today = parse_options(POSITIONS[model["position"]].Options, model.get("position_options"))
+    if trained and {*(model := state["cfg"]["model"]).get("position", "").split("/")} <= POSITIONS.keys():
+        today = parse_options(position_class(model["position"]).Options, model.get("position_options"))
         changed = {name: value for name, value in trained.items() if getattr(today, name, value) != value}
         model["position_options"] = with_options(model.get("position_options"), changed)
 

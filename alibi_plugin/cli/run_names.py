@@ -57,7 +57,7 @@ def _run(options: CompareOptions, method: _Method, setting: _Setting, seed: int)
     """Its folder is named by its flags and not its label, so that a new label trains nothing."""
     length = setting.length or method.length
     swept = "-" + hashlib.sha256(os.fsencode(shlex.join(setting.flags))).hexdigest()[:8] if setting.flags else ""
-    folder = options.out / f"{method.variant}-{length}{swept}-seed{seed}"
+    folder = options.out / f"{method.variant}-{length}{swept}-seed{seed}".replace("/", "_")
     shared = _words(options.train_flags, "--train-flags", (*_OF_EACH_RUN, *_OF_THE_BUDGET))
     more = [*method.variant.flags, *shared, *setting.flags]
     training = options.training_flags(method.variant.position, length, seed, folder, more)
@@ -78,7 +78,9 @@ def _method(entry: str, default_length: int) -> _Method:
 
 
 def _can_be_scored(variant: Variant, scorings: tuple[str, ...]) -> bool:
-    parts = adapting.position_parts(NetworkConfig(0, **variant.settings))
+    parts = adapting.position_parts(
+        NetworkConfig(0, decoder_layers=len(variant.position.split("/")), **variant.settings)
+    )
     if "interpolate-slopes" in scorings and not adapting.with_slopes(parts):
         return False
     return len(set(scorings) & set(ROPE_SCALINGS)) <= (1 if adapting.rotaries(parts) else 0)

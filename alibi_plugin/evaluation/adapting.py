@@ -46,7 +46,8 @@ def with_slopes(root: nn.Module) -> list[Position]:
 def adapted(network: Transformer, scoring: Scoring, length: int, cache: NeuralCache | None = None) -> Iterator[None]:
     """For windows of that length."""
     trained = network.config.tokens_per_sample
-    visible = min(length, network.config.attention_window or length)
+    attentions = [layer.self_attn for layer in network.layers]
+    windows = {rotary: each.window for each in attentions for rotary in rotaries(each)}
     with ExitStack() as undo:
         if scoring.interpolate_slopes:
             for method in with_slopes(network):
@@ -54,6 +55,7 @@ def adapted(network: Transformer, scoring: Scoring, length: int, cache: NeuralCa
                 method.interpolate(max(1, length / trained))
         if scoring.rope_scaling:
             for rotary in rotaries(network):
+                visible = min(length, windows.get(rotary, network.widest_window) or length)
                 undo.callback(setattr, rotary, "scaling", rotary.scaling)
                 rotary.scaling = Scaling(scoring.rope_scaling, max(1, visible / trained), trained)
         undo.callback(setattr, network, "neural_cache", network.neural_cache)

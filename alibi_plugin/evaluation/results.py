@@ -36,7 +36,7 @@ class Result:
     stride: int | None  # None for a stream
     data: str = ""
     dtype: str = "float32"
-    attention_window: int | None = None
+    attention_window: int | str | None = None  # text for a pattern over the layers
     interpolated_slopes: bool = False
     tokens: int = 0
     nll: float | None = None  # None where the model can't take this length; `note` says why

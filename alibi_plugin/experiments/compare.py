@@ -159,7 +159,8 @@ def _is_done(scoring: Command, checkpoint: Path) -> bool:
 
 def _own_source(run: Run) -> list[str]:
     """The SHA-256 of each file that defines a user's own method, or one that it inherits from."""
-    methods = [each for each in position_class(run.value("--position")).__mro__ if issubclass(each, Position)]
+    classes = (each for name in run.value("--position").split("/") for each in position_class(name).__mro__)
+    methods = [each for each in classes if issubclass(each, Position)]
     own = [each for each in methods if not each.__module__.startswith("alibi_plugin.")]
     return sorted({sha256(Path(inspect.getfile(each))) for each in own})
 

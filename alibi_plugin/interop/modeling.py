@@ -92,7 +92,7 @@ class ExportedNetwork(Transformer):
 
     def __init__(self, config: NetworkConfig) -> None:
         super().__init__(config)
-        self.layers = nn.ModuleList(AlibiLayer(config) for _ in self.layers)
+        self.layers = nn.ModuleList(AlibiLayer(config, index) for index in range(self.num_layers))
         attach_layer_positions(self.embed_positions, (layer.self_attn for layer in self.layers))
         self._modules.pop("output_projection", None)
         # `device_map` fills devices in this order, and fetches a module's weights only while that module is called.

@@ -45,6 +45,8 @@ def network_config(cfg: Any, source: Dictionary, target: Dictionary) -> NetworkC
         flags["decoder_layers"] = len(flags["decoder_layers_to_keep"].split(","))
     special_ids = getattr(source, "special_ids", {})  # of a pretrained model's dictionary
     config = NetworkConfig.from_flags(flags, source.symbols, output_vocabulary=len(target), **special_ids)
+    if flags["decoder_layers_to_keep"] and config.period > 1:
+        raise UserError("--decoder-layers-to-keep would shift the pattern over the layers; remove it")
     method, chosen = position_class(config.position), f"--position {config.position}"
     if config.post_norm and flags["decoder_normalize_before"]:
         raise UserError("--post-norm contradicts --decoder-normalize-before; remove one of them")

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from alibi_plugin.attention.backends import backend_names
 from alibi_plugin.errors import UserError
-from alibi_plugin.options import BOS, DEFAULT_BACKEND, EOS, PAD, flag
+from alibi_plugin.options import BOS, DEFAULT_BACKEND, EOS, PAD, flag, window_pattern
 from alibi_plugin.positions import POSITIONS, Position, PositionSettings, position_class
 from alibi_plugin.positions.base import parse_options
 
@@ -81,11 +81,11 @@ class NetworkConfig:
     post_norm: bool = setting(False, "normalise after each block instead of before it", renews=r"^layer_norm\.")
     no_decoder_final_norm: bool = setting(False, renews=r"^layer_norm\.")
 
-    position: str = setting("alibi", f"position method: {', '.join(POSITIONS)}", renews=_METHOD_WEIGHTS)
+    position: str = setting("alibi", f"{', '.join(POSITIONS)}, or a pattern: alibi/none", renews=_METHOD_WEIGHTS)
     position_options: str | None = setting(None, "the method's own settings, as key=value,…", renews=_METHOD_WEIGHTS)
     alibi_slopes: str | None = setting(None, "one slope for each head, as in 0.5,0.25", renews=_METHOD_WEIGHTS)
     alibi_trainable_slopes: bool = setting(False, "learn the slopes", renews=_METHOD_WEIGHTS)
-    attention_window: int | None = setting(None, "each token sees this many, itself included (0: all)")
+    attention_window: str | int | None = setting(None, "tokens that each sees (0: all), or a pattern: 512/512/0")
     attention_backend: str = setting(DEFAULT_BACKEND, f"one of {', '.join(backend_names())}", role=Role.SPEED)
 
     layer_slopes: bool = setting(False, "learn ALiBi's slopes for each layer", in_name=True, renews=_METHOD_WEIGHTS)
@@ -123,6 +123,7 @@ class NetworkConfig:
     offload_activations: bool = setting(False, role=Role.SPEED)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "attention_window", window_pattern(self.attention_window))
         self._check_choices()
         self._check_sizes()
         self._check_position()
@@ -138,7 +139,6 @@ class NetworkConfig:
         values = {name: flags[name] for name in FLAGS if flags.get(name) is not None}
         values["activation_fn"] = str(values.get("activation_fn", cls.activation_fn))  # fairseq's is an enum
         values["activation_dropout"] = flags.get("activation_dropout") or flags.get("relu_dropout") or 0.0
-        values["attention_window"] = flags.get("attention_window") or None
         fillers = tuple(index for index, symbol in enumerate(symbols) if re.fullmatch(r"madeupword\d{4}", symbol))
         return cls(vocabulary=len(symbols), fillers=fillers, **values | changes)
 
@@ -165,6 +165,21 @@ class NetworkConfig:
     @property
     def head_width(self) -> int:
         return self.head_size or self.width // self.heads
+
+    @property
+    def windows(self) -> list[int | None]:
+        """The pattern that repeats over the layers."""
+        return [int(each) or None for each in str(self.attention_window or 0).split("/")]
+
+    @property
+    def methods(self) -> list[str]:
+        """The same of the position methods."""
+        return self.position.split("/")
+
+    @property
+    def period(self) -> int:
+        """Of the longer pattern."""
+        return max(len(self.methods), len(self.windows))
 
     @property
     def start_token(self) -> int:
@@ -235,7 +250,7 @@ class NetworkConfig:
 
     def _check_sizes(self) -> None:
         sizes = ("decoder_layers", "decoder_embed_dim", "decoder_ffn_embed_dim", "decoder_attention_heads", "kv_heads")
-        for name in (*sizes, "head_size", "tokens_per_sample", "attention_window"):
+        for name in (*sizes, "head_size", "tokens_per_sample"):
             if (size := getattr(self, name)) is not None and size < 1:
                 raise UserError(f"{flag(name)} must be at least 1, not {size}")
         multiples = [("decoder_embed_dim", "decoder_attention_heads")] if self.head_size is None else []
@@ -254,7 +269,9 @@ class NetworkConfig:
     def _check_position(self) -> None:
         if not position_class(self.position).has_slopes and (self.slopes or self.alibi_trainable_slopes):
             raise UserError("--alibi-slopes and --alibi-trainable-slopes need --position alibi")
-        if self.layer_slopes and (self.position != "alibi" or self.alibi_trainable_slopes):
+        if self.period > self.decoder_layers:
+            raise UserError(f"a pattern of {self.period} is longer than the {self.decoder_layers} layers; shorten it")
+        if self.layer_slopes and ("alibi" not in self.methods or self.alibi_trainable_slopes):
             raise UserError("--layer-slopes needs --position alibi, and replaces --alibi-trainable-slopes")
         if self.late_sink and not self.attention_sink:
             raise UserError("--late-sink needs --attention-sink; add that, or drop it")

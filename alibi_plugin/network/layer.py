@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ from alibi_plugin.network.config import ACTIVATIONS, NORM_EPSILON, NetworkConfig
 from alibi_plugin.network.dropout import Dropout
 from alibi_plugin.network.sink import AttentionSink
 from alibi_plugin.positions import LayerPosition, Position, TokenPositions
-from alibi_plugin.positions.alibi import Alibi
+from alibi_plugin.positions.alibi import Alibi, LayerSlopes
 from alibi_plugin.positions.applying import apply_layer_position, apply_rotation, shared_bias
 from alibi_plugin.positions.scalable import ScalableSoftmax
 
@@ -69,10 +70,10 @@ def visible_keys(start: int, time: int, window: int | None) -> int:
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, config: NetworkConfig) -> None:
+    def __init__(self, config: NetworkConfig, index: int = 0) -> None:
         super().__init__()
         width, self.head_size, self.backend = config.width, config.head_width, config.attention_backend
-        self.clip, self.window = config.clip_qkv, config.attention_window
+        self.clip, self.window = config.clip_qkv, config.windows[index % len(config.windows)]
         self.k_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.v_proj = nn.Linear(width, config.key_heads * self.head_size)
         self.q_proj = nn.Linear(width, config.heads * self.head_size)
@@ -87,7 +88,7 @@ class SelfAttention(nn.Module):
         self.k_gain = nn.Parameter(torch.ones(config.key_heads, self.head_size)) if config.qk_norm else None
         self.scalable_softmax = ScalableSoftmax(config.heads) if config.scalable_softmax else None
         self.sink = AttentionSink(config) if config.attention_sink else None
-        self.position: LayerPosition | None = None  # see Position.for_layer
+        self.position: LayerPosition | Position | None = None  # see Position.for_layer
 
     def forward(
         self, x: Tensor, shared: SharedInputs, kv_cache: KeyValueCache | None = None, last: int | None = None
@@ -97,7 +98,7 @@ class SelfAttention(nn.Module):
         if kv_cache is not None and shared.start == 0:  # and no sooner, since offloaded weights arrive only now
             kv_cache.reach = self.lasting_reach(shared.method)
         window = narrowest(self.window, shared.window, None if kv_cache is None else kv_cache.reach)
-        q = self._heads(project(self.q_proj, _tail(x, last) if self.position is None else x))
+        q = self._heads(project(self.q_proj, x if isinstance(self.position, LayerPosition) else _tail(x, last)))
         k, v = self._heads(project(self.k_proj, x)), self._heads(project(self.v_proj, x))
         if self.key_shift is not None:
             k = _shifted(k, self.key_shift(x).sigmoid().mT[..., None], shared, kv_cache)
@@ -130,11 +131,12 @@ class SelfAttention(nn.Module):
 
     def lasting_reach(self, method: Position) -> int | None:
         """The distance from which no key matters to any query, if ALiBi and this layer's QK-norm prove one."""
-        if self.q_gain is None or self.k_gain is None or self.scalable_softmax is not None or type(method) is not Alibi:
+        own: Any = method if self.position is None else self.position
+        if self.q_gain is None or self.k_gain is None or self.scalable_softmax or type(own) not in (Alibi, LayerSlopes):
             return None
         if self.sink is not None and self.sink.is_late:  # which would take the reach for a window
             return None
-        slopes = (self.position if isinstance(self.position, Alibi) else method).current_slopes(self.q_gain.dtype)
+        slopes = own.current_slopes(self.q_gain.dtype)
         return lasting_reach(self.q_gain, self.k_gain, slopes) if has_values(self.q_gain) else None
 
     def _heads(self, x: Tensor) -> Tensor:
@@ -144,10 +146,13 @@ class SelfAttention(nn.Module):
     def _with_position(
         self, x: Tensor, q: Tensor, k: Tensor, shared: SharedInputs, place: TokenPositions, last: int
     ) -> tuple[Tensor, Tensor, Bias | None]:
-        if self.position is None:
+        bias: Bias | None
+        if not isinstance(self.position, LayerPosition):
+            method = shared.method if self.position is None else self.position
+            bias = shared.bias if self.position is None else shared_bias(method, place.keys, x)
             real = None if shared.padding is None else shared.row_positions
-            q = apply_rotation(shared.method, q, shared.start + x.size(1) - last, real)
-            return q, apply_rotation(shared.method, k, shared.start, real), shared.bias
+            q = apply_rotation(method, q, shared.start + x.size(1) - last, real)
+            return q, apply_rotation(method, k, shared.start, real), bias
         q, k, bias = apply_layer_position(self.position, x, q, k, place)
         if bias is not None and bias.multiplier is not None:
             bias = replace(bias, multiplier=_tail(bias.multiplier, last, dim=2))
@@ -155,10 +160,10 @@ class SelfAttention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: NetworkConfig) -> None:
+    def __init__(self, config: NetworkConfig, index: int = 0) -> None:
         super().__init__()
         self.config, self.activation = config, ACTIVATIONS[config.activation_fn]
-        self.self_attn = SelfAttention(config)
+        self.self_attn = SelfAttention(config, index)
         self.self_attn_layer_norm = config.new_norm()
         self.fc1 = nn.Linear(config.width, config.decoder_ffn_embed_dim)
         self.fc2 = nn.Linear(config.decoder_ffn_embed_dim, config.width)

@@ -39,7 +39,7 @@ class Transformer(nn.Module):
         self.project_in_dim = _projection(config.input_width, width) if plain_input else None
         self.layernorm_embedding = config.new_norm() if config.layernorm_embedding else None
         self.dropout = Dropout(config.dropout)
-        layers = [Layer(config) for _ in range(config.decoder_layers)]
+        layers = [Layer(config, index) for index in range(config.decoder_layers)]
         self.layers: Any = nn.ModuleList(layers)
         self.layer_norm = None if config.post_norm or config.no_decoder_final_norm else config.new_norm()
         self.project_out_dim = _projection(width, config.output_width)

@@ -8,6 +8,7 @@ from alibi_plugin.positions.fox import Fox
 from alibi_plugin.positions.kerple import Kerple
 from alibi_plugin.positions.learned import Learned
 from alibi_plugin.positions.nape import Nape
+from alibi_plugin.positions.pattern import pattern_of
 from alibi_plugin.positions.rotary import Rotary
 from alibi_plugin.positions.sinusoidal import Sinusoidal
 from alibi_plugin.positions.t5 import T5
@@ -45,6 +46,8 @@ def register_position(name: str, method: type[Position]) -> None:
 
 
 def position_class(name: str) -> type[Position]:
+    if "/" in name:
+        return pattern_of(*map(position_class, name.split("/")))
     if name not in POSITIONS:
         raise UserError(
             f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}; "

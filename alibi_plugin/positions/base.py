@@ -123,8 +123,8 @@ class Position(nn.Module):
         """(B, T) positions counted from 0 → (B, T, C) to add to the token embeddings."""
         return None
 
-    def for_layer(self, index: int) -> LayerPosition | None:
-        """A new part for that layer. Layers that get none share `rotate` and `bias`."""
+    def for_layer(self, index: int) -> "LayerPosition | Position | None":
+        """A new part for that layer, or a method of its own. Layers that get none share `rotate` and `bias`."""
         return None
 
     def rotate(self, x: Tensor, start: int) -> Tensor:

@@ -13,7 +13,15 @@ import torch
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import NetworkConfig, Transformer
 
-_MOMENTS = {"adam": 2, "adamax": 2, "adadelta": 2, "lamb": 2, "adafactor": 0, "sgd": 0}  # the others keep one
+_MOMENTS = {
+    "adam": 2,
+    "adamax": 2,
+    "adadelta": 2,
+    "lamb": 2,
+    "muon": 2,
+    "adafactor": 0,
+    "sgd": 0,
+}  # the others keep one
 _RUNTIME_BYTES = 1.5e9  # CUDA, NCCL and the loss's buffers
 _LAYER_BYTES = 20_000  # of Python objects
 _LARGEST_NODE_BYTES = 2**42
@@ -84,15 +92,17 @@ def check_memory(cfg: Any, network: NetworkConfig | None, gpus_are_elsewhere: bo
 
 
 def _count_parameters(network: NetworkConfig) -> int | None:
-    """From one layer without weights. None for a position method that can't be built so."""
+    """From one layer, or one pattern of them, without weights. None for a position method that can't be built so."""
     if max(network.width, network.decoder_ffn_embed_dim) >= 2**30:  # beyond what torch can describe
         return network.decoder_layers * network.width * (2 * network.width + 2 * network.decoder_ffn_embed_dim)
     try:
         with torch.device("meta"):
-            model = Transformer(replace(network, decoder_layers=1))
+            model = Transformer(replace(network, decoder_layers=network.period))
     except (NotImplementedError, RuntimeError):
         return None
-    return parameters_of(model) + (network.decoder_layers - 1) * parameters_of(model.layers)
+    return (
+        parameters_of(model) + (network.decoder_layers - network.period) * parameters_of(model.layers) // network.period
+    )
 
 
 def _host_bytes() -> int:

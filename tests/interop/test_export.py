@@ -45,6 +45,7 @@ OWN_CODE = {
     "pointer": {"pointer": True, "document_mask": True, "heads": 6},
     "parts": NEW_PARTS | {"scalable_softmax": True, "attention_window": 20, "alibi_trainable_slopes": True},
     "adaptive": BANDS | TIED_BANDS | {"tie_adaptive_proj": True, "pointer": True, "tokenizer": "bpe without bytes"},
+    "hybrid": {"position": "rotary/t5", "attention_window": "9/0", "position_options": "base=50"},
     "post-norm": {"post_norm": True, "layernorm_embedding": True, "decoder_input_dim": 32},
 }
 PLAIN = {

@@ -55,7 +55,7 @@ def _write(checkpoint: Checkpoint, network: Transformer, folder: Path) -> None:
     }
     if limit := network.embed_positions.max_length:
         settings["max_position_embeddings"] = limit
-    files = _code(config.position)
+    files = _code(config.methods)
     write_folder(folder, checkpoint, _weights(network), settings, _NOTES)
     for name, text in files.items():
         (folder / f"{name}.py").write_bytes(text.encode())
@@ -71,14 +71,18 @@ def _weights(network: Transformer) -> dict[str, Tensor]:
     return {names.get(name, f"model.decoder.{name}"): each for name, each in weights.items()}
 
 
-def _code(position: str) -> dict[str, str]:
+def _code(positions: list[str]) -> dict[str, str]:
     """The text of each Python file, by its name."""
-    method = position_class(position)
-    if method.__qualname__ != method.__name__:
-        raise UserError(f"an export can't import {method.__qualname__}; define that class at the top level of its file")
-    copies = _ModuleCopies({"alibi_plugin", method.__module__.partition(".")[0]})
+    methods = {position: position_class(position) for position in positions}
     text = f"# From alibi-plugin {VERSION} (MIT licence).\n{_source(_MODELING)}"
-    text = copies.with_local_imports(_MODELING, text + _REGISTRATION.format(method=method, position=position))
+    for position, method in methods.items():
+        if method.__qualname__ != method.__name__:
+            raise UserError(
+                f"an export can't import {method.__qualname__}; define that class at the top level of its file"
+            )
+        text += _REGISTRATION.format(method=method, position=position)
+    copies = _ModuleCopies({"alibi_plugin", *(each.__module__.partition(".")[0] for each in methods.values())})
+    text = copies.with_local_imports(_MODELING, text)
     text += "\nif False:  # early releases of transformers 5 fetch only the files that this one names\n"
     text += "".join(f"    from .{name} import __doc__\n" for name in sorted(copies.files))
     return copies.files | {_MODELING_FILE: text}
