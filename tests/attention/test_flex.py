@@ -79,7 +79,9 @@ def test_flex_refuses_to_train_on_a_cpu():
 def test_auto_checks_flex_once_without_using_random_numbers(monkeypatch, flex_in_auto):
     lengths, inputs, before = [], random_qkv(1, 2, 50, 16), torch.get_rng_state()
     monkeypatch.setattr(
-        flex, "_compiled", lambda: lambda q, *more: lengths.append(q.size(2)) or torch_flex.flex_attention(q, *more)
+        flex,
+        "_compiled",
+        lambda: lambda q, *more, **_: lengths.append(q.size(2)) or torch_flex.flex_attention(q, *more),
     )
     for _ in range(2):
         assert_close(alibi_attention(*inputs).double(), formula(*inputs), atol=2e-5, rtol=0)
@@ -87,11 +89,11 @@ def test_auto_checks_flex_once_without_using_random_numbers(monkeypatch, flex_in
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def drops_the_bias(q, k, v, _, *others):
+def drops_the_bias(q, k, v, _, *others, **options):
     return torch_flex.flex_attention(q, k, v, None, *others)
 
 
-def does_not_compile(*_):
+def does_not_compile(*_, **options):
     raise RuntimeError("no compiler")
 
 
