@@ -42,7 +42,7 @@ def window_pattern(given: str | int | None) -> str | int | None:
     """In one spelling: None for no window, a number if all layers share it, and otherwise as in 512/512/0."""
     parts = str(0 if given is None else given).split("/")
     if not all(part.strip().isdecimal() for part in parts):
-        raise UserError(f"--attention-window is a whole number, or a pattern such as 512/512/0, not {given!r}")
+        raise UserError(f"--attention-window must be a whole number, or a pattern as in 512/512/0, not {given!r}")
     sizes = [*map(int, parts)]
     return "/".join(map(str, sizes)) if len(set(sizes)) > 1 else sizes[0] or None
 
