@@ -4,6 +4,7 @@ The arithmetic is that of the weights' products, and of the attention scores tha
 Training is the loss and its gradients, without an optimizer.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from functools import partial
@@ -35,6 +36,7 @@ CONFIG = NetworkConfig(
 )
 
 Work = Callable[[], float]  # it returns the mean loss
+Task = Callable[[Transformer, torch.Tensor], float]
 
 
 @torch.inference_mode()
@@ -58,14 +60,22 @@ def forward_flops(network: Transformer, tokens: torch.Tensor) -> int:
     return 2 * weights * len(places) + 4 * CONFIG.width // CONFIG.heads * int(torch.stack(scores).sum())
 
 
-def routes(work: Work) -> dict[str, Work]:
+def in_bfloat16(task: Task, network: Transformer, tokens: torch.Tensor) -> Work:
+    """As `alibi-lm eval --dtype bfloat16` scores, and as `fairseq-train --amp` trains."""
+    if task is score:
+        return partial(score, copy.deepcopy(network).bfloat16(), tokens)
+    return torch.autocast("cpu", torch.bfloat16)(partial(task, network, tokens))
+
+
+def routes(task: Task, network: Transformer, tokens: torch.Tensor) -> dict[str, Work]:
     """The default comes first."""
+    work: Work = partial(task, network, tokens)
     found = {"float32, default": work}
     if torch.backends.mkldnn.is_available():
         other = "torch's products" if products.PREFERS_ONEDNN else "oneDNN"
         found[f"float32, by {other}"] = mock.patch.object(products, "PREFERS_ONEDNN", not products.PREFERS_ONEDNN)(work)
     if (info := Path("/proc/cpuinfo")).exists() and "bf16" in info.read_text():
-        found["bfloat16 autocast"] = torch.autocast("cpu", torch.bfloat16)(work)
+        found["bfloat16"] = in_bfloat16(task, network, tokens)
     return found
 
 
@@ -83,10 +93,10 @@ def main() -> None:
     use_huge_pages()  # as `fairseq-train` and `alibi-lm eval` do
     torch.manual_seed(0)
     network, peaks, rows = Transformer(CONFIG), [peak_flops()], []
-    for name, work, length, passes in (("scoring", score, 2048, 1), ("training", train, 512, 3)):
+    for name, task, length, passes in (("scoring", score, 2048, 1), ("training", train, 512, 3)):
         tokens = torch.randint(4, CONFIG.vocabulary, (1, length + 1))
         flops = passes * forward_flops(network, tokens)
-        for route, time in measure(routes(partial(work, network, tokens))).items():
+        for route, time in measure(routes(task, network, tokens)).items():
             row = {"work": f"{name} at {length:,}", "route": route, "tokens/s": f"{length / time:,.0f}"}
             rows.append((row, flops / time))
         peaks.append(peak_flops())  # several times, since a shared machine has slow spells
