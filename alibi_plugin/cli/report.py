@@ -36,19 +36,22 @@ def run(args: Namespace) -> None:
         raise UserError(f"--table {odd[0]} has no known format; end the name with {', '.join(_TABLES)}")
     if args.width is not None and not 2 <= args.width <= 20:
         raise UserError(f"--width is in inches, from 2 to 20, not {args.width:g}; a column has about 3.25")
-    arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=args.results)
+    files = [path for path in args.results if not path.is_dir()]  # a table may go into a save folder
+    arguments.check_files([*(("--table", path) for path in tables), ("--plot", args.plot)], inputs=files)
 
     from alibi_plugin.reporting import plots
     from alibi_plugin.reporting.aggregate import averaged, differences
     from alibi_plugin.reporting.curve_tables import print_curves, title_of, write_curves
     from alibi_plugin.reporting.training_curves import last_losses, read_runs
 
-    if are_runs := any(path.is_dir() for path in args.results):
-        if args.metric or args.section != "results" or not all(path.is_dir() for path in args.results):
+    for path in (path for path in files if path.suffix == ".jsonl"):
+        raise UserError(f"{path} is a run's metrics file; give its folder")
+    if are_runs := files != args.results:
+        if args.metric or args.section != "results" or files:
             raise UserError("save folders go with neither results files, --metric nor --section; report them apart")
         split, runs = read_runs(args.results)
         runs, quantity = _renamed(runs, args.rename), f"last {split} loss in nats"
-        models = {label: last_losses(each) for label, each in runs.items()}
+        models = last_losses(runs, are_paired=bool(args.baseline))
     else:
         quantity, models, trained_at = _of_results(args)
     if args.baseline:

@@ -223,7 +223,10 @@ def differences(models: dict[str, BySeed], baseline: str) -> dict[str, BySeed]:
         raise UserError("--baseline needs figures of one text and one tokenizer; give it only those results")
     paired = {label: _minus(own, models[baseline]) for label, own in models.items() if label != baseline}
     for label in (label for label, each in paired.items() if not any(each.values())):
-        raise UserError(f"{label} shares no seed and length with {baseline}; train both with the same seeds")
+        raise UserError(
+            f"{label} shares no seed and length with {baseline}; train both with the same seeds, "
+            "and name save folders by seed, as in muon-seed1"
+        )
     return paired
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
 from alibi_plugin.errors import UserError
@@ -84,8 +85,8 @@ def draw_curve(
 def mark_training_lengths(axes: Axes, lengths: Iterable[int]) -> None:
     for length in {each for each in lengths if 0 < each <= axes.dataLim.x1}:
         axes.axvline(length, color="grey", linestyle=":", linewidth=0.9)
-        place: Any = {"xycoords": ("data", "axes fraction"), "xytext": (2, 0), "textcoords": "offset points"}
-        axes.annotate("trained", (length, 1), color="grey", fontsize="small", rotation=90, va="top", **place)
+        place: Any = {"xycoords": ("data", "axes fraction"), "xytext": (-1, 0), "textcoords": "offset points"}
+        axes.annotate("trained", (length, 1), color="grey", size="small", rotation=90, va="top", ha="right", **place)
 
 
 def log_x(axes: Axes, ticks: Iterable[int], label: str) -> None:
@@ -118,9 +119,11 @@ def plain_numbers(axes: Axes) -> None:
 
 
 def legend_beside(axes: Axes) -> None:
-    axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+    lines, labels = axes.get_legend_handles_labels()
+    axes.legend(lines, [fill(label, 28) for label in labels], loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def legend_below(axes: Axes) -> None:
     """Of these axes' curves, under the whole figure."""
-    axes.figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3)
+    lines, labels = axes.get_legend_handles_labels()
+    axes.figure.legend(lines, [fill(label, 36) for label in labels], loc="outside lower center", ncols=3)

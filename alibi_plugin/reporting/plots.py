@@ -180,6 +180,7 @@ def plot_training(models: dict[str, Runs], quantity: str, path: Path, inches: fl
         for axes, (length, (axis, x_label, unit)) in zip(panels, product(lengths, _COURSES), strict=True):
             for index, (label, runs) in enumerate(models.items()):
                 points = [(x / unit, at.mean, at.seed_interval) for x, at in course(runs, length, axis)]
-                charts.draw_curve(axes, points, index, label, marked=0 < len(points) < 20)
+                charts.draw_curve(axes, points, index, label, marked=len(points) < 20)
             axes.set(xlabel=x_label, ylabel=f"{quantity} at {length:,}, nats")
+            axes.locator_params("x", nbins=5)
         charts.legend_below(panels[0])

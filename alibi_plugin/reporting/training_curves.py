@@ -29,21 +29,29 @@ def read_runs(folders: list[Path]) -> tuple[str, dict[str, Runs]]:
     if len({path.read_bytes() for folder in folders for path in folder.glob(DICTIONARY)}) > 1:
         raise UserError("these runs have different dictionaries, so their losses don't compare; report them apart")
     rows = {folder: _rows(folder / "metrics.jsonl") for folder in folders}
+    for folder in (folder for folder, own in rows.items() if not own):
+        raise UserError(f"{folder} has logged no loss yet; wait for its first, or leave it out")
     shared = set.intersection(*({row.split for row in each} for each in rows.values()))
     if not shared:
-        raise UserError("these runs have no split in common yet; wait until each has logged a loss")
+        raise UserError("these runs have no split in common yet; wait until each has validated")
     split = min(shared, key=lambda name: (name == "train", name != "valid", name))
-    names = {folder: folder.resolve().name for folder in folders}
-    if len({*names.values()}) < len(names):
-        names = short_names(folders)
-    models: dict[str, Runs] = {}
-    for folder, name in names.items():
-        named = re.search(r"[-_/]?seed[-_]?(\d+)", name)
-        seed, runs = named and int(named[1]), models.setdefault(name.replace(named[0], "") if named else name, {})
-        if seed in runs:
-            raise UserError(f"two folders are both called {name}; rename one of them")
+    models: dict[Path, Runs] = {}
+    for folder in rows:
+        model, seed = _without_seed(folder.resolve())
+        if seed in (runs := models.setdefault(model, {})):
+            raise UserError(f"{folder} repeats the name and seed of another folder; rename it, or leave it out")
         runs[seed] = [row for row in rows[folder] if row.split == split]
-    return split, models
+    names = {model: model.name for model in models}
+    names = names if len({*names.values()}) == len(names) else short_names(models)
+    return split, {names[model]: runs for model, runs in models.items()}
+
+
+def _without_seed(folder: Path) -> tuple[Path, int | None]:
+    """The seed is named by the folder or by its parent, as in `muon-seed1`, `muon/seed1` and `seed1/muon`."""
+    for part in (folder, folder.parent):
+        if named := re.search(r"[-_]?seed[-_]?(\d+)", part.name):
+            return part.parent / part.name.replace(named[0], "") / folder.relative_to(part), int(named[1])
+    return folder, None
 
 
 def _rows(path: Path) -> list[Row]:
@@ -75,8 +83,24 @@ def course(runs: Runs, length: int, axis: str) -> list[tuple[float, Estimate]]:
     ]
 
 
-def last_losses(runs: Runs) -> BySeed:
-    lasts = {length: _steps(runs, length)[-1:] for length in lengths_of(runs)}
+def last_losses(models: dict[str, Runs], are_paired: bool) -> dict[str, BySeed]:
+    """Where the models have trained on different amounts of text, each label gives its amount."""
+    lasts = {
+        label: {length: step for length in lengths_of(runs) for step in _steps(runs, length)[-1:]}
+        for label, runs in models.items()
+    }
+    for label in (label for label, steps in lasts.items() if not steps):
+        raise UserError(f"the seeds of {label} have no loss at the same update; wait for one, or report them apart")
+    tokens = {label: max(x.tokens for step in steps.values() for x in step.values()) for label, steps in lasts.items()}
+    if max(tokens.values()) > 1.01 * min(tokens.values()):  # an epoch's one short batch may fall anywhere
+        if are_paired:
+            amounts = ", ".join(f"{label} {count:,}" for label, count in tokens.items())
+            raise UserError(
+                f"--baseline needs runs that have trained on as many tokens ({amounts}); wait until they have ended, "
+                "or score their checkpoints with eval and report its results"
+            )
+        lasts = {f"{label}, after {tokens[label]:,} tokens": steps for label, steps in lasts.items()}
     return {
-        length: {seed: (row.nll, None) for step in last for seed, row in step.items()} for length, last in lasts.items()
+        label: {length: {seed: (row.nll, None) for seed, row in step.items()} for length, step in steps.items()}
+        for label, steps in lasts.items()
     }

@@ -289,3 +289,40 @@ def test_save_folders_become_curves_over_the_updates_that_all_seeds_have(corpus,
     assert [(x, at.mean) for x, at in points] == [(logged[2][64, n]["tokens"], logged[2][64, n]["nll"]) for n in (2, 4)]
     assert "has no metrics.jsonl" in refusal(capsys, "report", tmp_path)
     assert "report them apart" in refusal(capsys, "report", folders[0], tmp_path / "out.csv")
+
+
+def save_folders(tmp_path, updates_by_name):
+    for name, last in updates_by_name.items():
+        rows = [
+            {"split": "valid", "length": 8, "updates": n, "tokens": 100 * n, "seconds": n, "nll": 9 - n}
+            for n in range(1, last + 1)
+        ]
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "metrics.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rows))
+    return [tmp_path / name for name in updates_by_name]
+
+
+@pytest.mark.parametrize(
+    ("names", "seeds"),
+    [
+        ("muon/seed1 adam/seed2", {"muon": [1], "adam": [2]}),
+        ("a/run-seed1 b/run-seed2 b/run-seed3", {"a/run": [1], "b/run": [2, 3]}),
+        ("muon/seed1 muon/seed2", {"muon": [1, 2]}),
+        ("seed1/muon seed2/muon seed1/adam", {"muon": [1, 2], "adam": [1]}),
+    ],
+)
+def test_folders_are_seeds_only_if_nothing_else_in_their_paths_differs(tmp_path, names, seeds):
+    _, models = read_runs(save_folders(tmp_path, dict.fromkeys(names.split(), 2)))
+    assert {label: [*runs] for label, runs in models.items()} == seeds
+
+
+def test_losses_after_different_amounts_of_text_are_labelled_and_never_subtracted(tmp_path, capsys):
+    *folders, empty = save_folders(tmp_path, {"a-seed1": 3, "a-seed2": 3, "b-seed1": 3, "b-seed2": 1, "c": 0})
+    alibi_lm("report", *folders, "--table", table := folders[0] / "out.md")
+    assert (
+        "| a, after 300 tokens | 2 | 6.00" in table.read_text()
+        and "| b, after 100 tokens | 2 | 8.00" in table.read_text()
+    )
+    assert "as many tokens (a 300, b 100)" in refusal(capsys, "report", *folders, "--baseline b")
+    assert "c has logged no loss" in refusal(capsys, "report", folders[0], empty)
+    assert "give its folder" in refusal(capsys, "report", folders[0] / "metrics.jsonl")
