@@ -110,6 +110,8 @@ def try_optimizer_and_schedule(cfg: Any, device: torch.device) -> None:
             rate = schedule.step_update(update)
             if rate is not None and not (isinstance(rate, int | float) and 0 <= rate < math.inf):
                 raise ValueError("one is negative or not a number")
+    except UserError:
+        raise
     except (ArithmeticError, AssertionError, ValueError) as error:
         raise UserError(
             f"--lr-scheduler {cfg.lr_scheduler._name} can't give a rate for every update ({first_line(error)}); "

@@ -1,5 +1,6 @@
 """`--lr-scheduler wsd`: warm-up, a stable rate, and a linear decay (Hu et al., arXiv 2404.06395)."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Any, List  # noqa: UP035  # fairseq reads the type by its spelling
 
@@ -8,6 +9,8 @@ from fairseq.optim.lr_scheduler import FairseqLRScheduler, register_lr_scheduler
 from omegaconf import II
 
 from alibi_plugin.errors import UserError
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -37,3 +40,15 @@ class WsdSchedule(FairseqLRScheduler):
         falling = (cfg.max_update - num_updates) / (cfg.decay_share * cfg.max_update) if cfg.decay_share else 1
         self.optimizer.set_lr(rate := cfg.lr[0] * max(0, min(1, rising, falling)))
         return rate
+
+
+def warn_of_moved_decay(saved: dict[str, Any], typed: dict[str, Any], updates: int) -> None:
+    """Takes the schedule's settings in a checkpoint at `updates`, and in the command that goes on from it."""
+    if saved.get("_name") == typed.get("_name") == "wsd":
+        old, new = (round(each["max_update"] * (1 - each["decay_share"])) for each in (saved, typed))
+        if old != new and updates > min(old, new):
+            logger.warning(
+                "the decay now begins after update %d, not %d, so the rate jumps at update %d; for the weights of an "
+                "unbroken run, restore a checkpoint of update %d or earlier",
+                *(new, old, updates, min(old, new)),
+            )

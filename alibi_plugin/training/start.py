@@ -18,6 +18,7 @@ from alibi_plugin.checkpoints.reading import (
     read_checkpoint,
     run_record,
     saved_cfg,
+    settings,
     updates_of,
 )
 from alibi_plugin.errors import UserError
@@ -28,6 +29,7 @@ from alibi_plugin.text.vocabulary import Vocabulary
 from alibi_plugin.training.epochs import Layout
 from alibi_plugin.training.same_run import Changes, SavedRun, network_of, new_run_from
 from alibi_plugin.training.saving import SaveFolder, each_rank_saves
+from alibi_plugin.training.schedule import warn_of_moved_decay
 from alibi_plugin.training.text import Text, shared_vocabulary
 from alibi_plugin.training.validation import measure_of
 
@@ -240,6 +242,7 @@ def _keep_count(start: Start, saved: SavedRun, extra: dict[str, Any], cfg: Any) 
     """The run goes on from the checkpoint's update, with as much of its progress as still holds."""
     start.changes |= saved.training_changes(cfg)
     start.updates = updates_of(saved.state)
+    warn_of_moved_decay(settings(saved.cfg, "lr_scheduler"), settings(cfg, "lr_scheduler"), start.updates)
     start.has_average = "ema" in extra
     is_comparable = _saved_measure(saved.state, start.text) == measure_of(cfg, start.text)
     has_new_schedule = "reset_lr_scheduler" in start.resets or "lr_scheduler" in start.changes

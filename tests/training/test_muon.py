@@ -75,3 +75,16 @@ def test_a_resumed_run_takes_a_new_decay_but_not_for_its_norms(corpus, tmp_path)
 def test_what_would_hide_its_matrices_is_refused(corpus, tmp_path, flags):
     with pytest.raises(UserError, match="--optimizer muon"):
         fairseq_train(corpus, tmp_path, MUON, flags)
+
+
+@pytest.mark.parametrize(("share", "is_warned"), [(0.4, True), (0, False)])
+def test_going_on_from_within_the_decay_is_warned_of(corpus, tmp_path, caplog, share, is_warned):
+    for updates in (5, 10):
+        fairseq_train(corpus, tmp_path, MUON, f"--max-update {updates} --decay-share {share}")
+    assert ("after update 6, not 3, so the rate jumps at update 5" in caplog.text) == is_warned
+    assert ("jumps" in caplog.text) == is_warned
+
+
+def test_a_bad_share_is_named_without_other_advice(corpus, tmp_path):
+    with pytest.raises(UserError, match=r"^--decay-share must be from 0 to 1, not 40.0$"):
+        fairseq_train(corpus, tmp_path, MUON, "--decay-share 40")
