@@ -29,7 +29,7 @@ from alibi_plugin.evaluation.scoring import batch_tokens_for, network_nll
 from alibi_plugin.evaluation.sweep import Sweep, check_text, provenance
 from alibi_plugin.evaluation.texts import Source
 from alibi_plugin.network import Transformer, generate
-from alibi_plugin.options import DEFAULT_SPLIT, Decoding, ModelOptions
+from alibi_plugin.options import DEFAULT_SPLIT, Decoding, ModelOptions, check_length
 from alibi_plugin.positions import position_class
 from alibi_plugin.text.codec import TokenStream
 
@@ -68,6 +68,11 @@ def _leaving_logging_alone() -> Iterator[None]:
             logging.root.removeHandler(stand_in)
 
 
+def _check_one_string(text: object, method: str) -> None:
+    if not isinstance(text, str):
+        raise UserError(f"{method} takes one string, not a {type(text).__name__}; call it once for each text")
+
+
 class LanguageModel:
     """A trained model with its tokenizer. `network` is the plain torch module, and `model` the fairseq one."""
 
@@ -101,8 +106,7 @@ class LanguageModel:
 
     def score(self, text: str, length: int | None = None, stride: int | None = None) -> Score:
         """Each token's log-probability, by default in one window. A last line without a line end gets its </s> too."""
-        if not isinstance(text, str):
-            raise UserError(f"score takes one string, not a {type(text).__name__}; call it once for each text")
+        _check_one_string(text, "score")
         tokens = self.codec.read_text(text)
         scoring = Scoring([len(tokens.ids) if length is None else length], stride)
         self.check(scoring, tokens)
@@ -114,11 +118,9 @@ class LanguageModel:
     @torch.no_grad()
     def trace(self, text: str) -> Trace:
         """What each layer computes as it reads the text."""
-        ids, hiddens, calls = (
-            [self.network.config.start_token, *self.codec.prompt_ids(text)],
-            list[Tensor](),
-            list[Call](),
-        )
+        _check_one_string(text, "trace")
+        ids = [self.network.config.start_token, *self.codec.prompt_ids(text)]
+        hiddens, calls = list[Tensor](), list[Call]()
         self.note_unknown([ids], "text's")
         with out_of_memory_advice("the text's length, since attention weights grow with its square"):
             self.network.predict(
@@ -176,8 +178,9 @@ class LanguageModel:
         """What `alibi-lm context` gives. The text is named as in `evaluate`."""
         if unsuited := scoring.keys() & {"stride", "stream", "isolate_documents"}:
             raise UserError(f"`context` cuts its own windows; drop {min(unsuited)}")
-        if targets < 1 or not all(0 <= depth <= 1 for depth in depths):
-            raise UserError("`targets` must be at least 1, and `depths` from 0 to 1")
+        check_length(targets, "`targets`")
+        if not isinstance(depths, list | tuple) or not all(0 <= depth <= 1 for depth in depths):
+            raise UserError("`depths` must be a list of numbers from 0 to 1, such as [0, 0.5, 1]")
         sweep = self._sweep(data, split, text, None, other_text, Scoring(**scoring), with_control=True)
         return list(rows_of(sweep, targets, depths))
 

@@ -3,6 +3,7 @@
 import math
 from argparse import ArgumentTypeError
 from dataclasses import MISSING, dataclass, field
+from numbers import Integral
 from typing import Any
 
 from alibi_plugin.errors import UserError
@@ -23,6 +24,8 @@ MAX_LENGTH = 2**24  # far above real use, and float32 holds every distance up to
 
 
 def check_length(length: int, name: str) -> None:
+    if not isinstance(length, Integral):
+        raise UserError(f"{name} must be a whole number, not {length!r}")
     if not 1 <= length <= MAX_LENGTH:
         raise UserError(f"{name} must be between 1 and {MAX_LENGTH:,}, not {length:,}")
 

@@ -1,6 +1,6 @@
 """Which text to score, and how. These fields are the flags of `eval` and `context`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -71,8 +71,8 @@ class Scoring:
         return lengths
 
     def _check(self, lengths: Sequence[int]) -> None:
-        if not lengths:
-            raise UserError("--lengths is empty; give numbers such as 64,256,1024")
+        if not isinstance(lengths, Collection) or not lengths:
+            raise UserError("--lengths needs a list; give numbers such as 64,256,1024")
         for length in lengths:
             check_length(length, "each of --lengths")
             if self.stride is not None and self.stride > length:

@@ -270,7 +270,10 @@ class NetworkConfig:
         if not position_class(self.position).has_slopes and (self.slopes or self.alibi_trainable_slopes):
             raise UserError("--alibi-slopes and --alibi-trainable-slopes need --position alibi")
         if self.period > self.decoder_layers:
-            raise UserError(f"a pattern of {self.period} is longer than the {self.decoder_layers} layers; shorten it")
+            raise UserError(
+                f"a pattern of {self.period} is longer than the {self.decoder_layers} layers; "
+                "shorten --position or --attention-window"
+            )
         if self.layer_slopes and ("alibi" not in self.methods or self.alibi_trainable_slopes):
             raise UserError("--layer-slopes needs --position alibi, and replaces --alibi-trainable-slopes")
         if self.late_sink and not self.attention_sink:

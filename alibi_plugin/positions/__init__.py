@@ -50,7 +50,7 @@ def position_class(name: str) -> type[Position]:
         return pattern_of(*map(position_class, name.split("/")))
     if name not in POSITIONS:
         raise UserError(
-            f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}; "
+            f"unknown position method {name!r}; choose from {', '.join(POSITIONS)}, or a pattern such as alibi/none; "
             "for your own, import its package or pass the --user-dir that registers it"
         )
     return POSITIONS[name]

@@ -78,11 +78,15 @@ def _kv_cache(network: Transformer) -> dict[str, Any]:
 
 
 def describe_kv_cache(kv_cache: dict[str, Any]) -> str:
-    size = f"In generation, keys and values take {kv_cache['bytes_per_token'] / 1e3:,.1f} kB a token"
-    if kv_cache["most_bytes"] is None:
+    kilobytes, kept = kv_cache["bytes_per_token"] / 1e3, kv_cache["most_tokens"]
+    size = f"In generation, keys and values take {kilobytes:,.2f} kB a token"
+    if not any(kept):
         return f"{size}, and all tokens are kept."
-    tokens = max(kv_cache["most_tokens"])
-    return f"{size}, and level off at {kv_cache['most_bytes'] / 1e6:,.1f} MB: no layer keeps over {tokens:,} tokens."
+    tokens, growing = max(filter(None, kept)), kept.count(None)
+    if growing:
+        later = f"{kilobytes * growing / len(kept):,.2f} kB a token after {tokens:,} tokens"
+        return f"{size} at first, and {later}: all tokens are kept in {growing} of the {len(kept)} layers."
+    return f"{size}, and level off at {kv_cache['most_bytes'] / 1e6:,.3f} MB: no layer keeps over {tokens:,} tokens."
 
 
 def _tokens_for_99_percent(by_distance: Tensor) -> int:

@@ -229,3 +229,14 @@ def test_a_trace_has_each_layers_output_and_weights(trained):
     q, k = (each(x).view(4, 4, -1).transpose(0, 1) for each in (layer.self_attn.q_proj, layer.self_attn.k_proj))
     expected = (q @ k.mT / q.size(2) ** 0.5 + alibi_bias(alibi_slopes(4), 4)).softmax(2)
     torch.testing.assert_close(trace.attention_weights[1], expected)
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"lengths": 64}, {"lengths": [16.0]}, {"depths": 0.5}, {"depths": "0,1"}, {"targets": 1e2}]
+)
+def test_an_argument_of_the_wrong_type_is_named(corpus, trained, wrong):
+    model = alibi_plugin.load(trained())
+    with pytest.raises(alibi_plugin.UserError, match=next(iter(wrong))):
+        model.context(corpus, **wrong)
+    with pytest.raises(alibi_plugin.UserError, match="one string"):
+        model.trace(["w1", "w2"])

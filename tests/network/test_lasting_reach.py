@@ -149,3 +149,8 @@ def test_inspect_reports_the_size_that_generation_holds():
     found = inspect_model(model, [*map(str, range(60))], random_tokens(1, 40)[0].numpy(), 16, 1)["kv_cache"]
     assert (found["bytes_per_token"], found["most_bytes"]) == (2 * 2 * 16 * 4, held)
     assert f"no layer keeps over {max(map(len, state.kv_caches))} tokens" in describe_kv_cache(found)
+
+
+def test_inspect_counts_only_the_global_layers_of_a_hybrid_as_growing():
+    described = describe_kv_cache({"bytes_per_token": 1000, "most_tokens": [8, 8, 8, None], "most_bytes": None})
+    assert "0.25 kB a token after 8 tokens: all tokens are kept in 1 of the 4 layers" in described
