@@ -7,6 +7,7 @@ from typing import Any
 
 from alibi_plugin.cli import arguments
 from alibi_plugin.errors import UserError
+from alibi_plugin.options import METRICS
 
 _TABLES = (".md", ".csv", ".tex")
 _QUANTITIES = {
@@ -44,7 +45,7 @@ def run(args: Namespace) -> None:
     from alibi_plugin.reporting.curve_tables import print_curves, title_of, write_curves
     from alibi_plugin.reporting.training_curves import last_losses, read_runs
 
-    for path in (path for path in files if path.suffix == ".jsonl"):
+    for path in (path for path in files if path.name == METRICS):
         raise UserError(f"{path} is a run's metrics file; give its folder")
     if are_runs := files != args.results:
         if args.metric or args.section != "results" or files:

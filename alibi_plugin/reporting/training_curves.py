@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from alibi_plugin.errors import UserError
 from alibi_plugin.names import short_names
+from alibi_plugin.options import METRICS
 from alibi_plugin.reporting.aggregate import BySeed, Estimate, grouped, over_seeds
 from alibi_plugin.text.vocabulary import DICTIONARY
 
@@ -28,7 +29,7 @@ def read_runs(folders: list[Path]) -> tuple[str, dict[str, Runs]]:
     """A split that all runs have, for validation if possible, and its rows by the folder's name without a seed."""
     if len({path.read_bytes() for folder in folders for path in folder.glob(DICTIONARY)}) > 1:
         raise UserError("these runs have different dictionaries, so their losses don't compare; report them apart")
-    rows = {folder: _rows(folder / "metrics.jsonl") for folder in folders}
+    rows = {folder: _rows(folder / METRICS) for folder in folders}
     for folder in (folder for folder, own in rows.items() if not own):
         raise UserError(f"{folder} has logged no loss yet; wait for its first, or leave it out")
     shared = set.intersection(*({row.split for row in each} for each in rows.values()))

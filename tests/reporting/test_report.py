@@ -326,3 +326,9 @@ def test_losses_after_different_amounts_of_text_are_labelled_and_never_subtracte
     assert "as many tokens (a 300, b 100)" in refusal(capsys, "report", *folders, "--baseline b")
     assert "c has logged no loss" in refusal(capsys, "report", folders[0], empty)
     assert "give its folder" in refusal(capsys, "report", folders[0] / "metrics.jsonl")
+
+
+def test_a_results_file_may_end_as_a_metrics_file_does(tmp_path, capsys):
+    write_results(tmp_path / "scores.jsonl", [row("a.pt", 20.0)])
+    alibi_lm("report", tmp_path / "scores.jsonl")
+    assert "20.00" in capsys.readouterr().out
