@@ -128,7 +128,7 @@ class Retrofit:
         if not (run / "checkpoint_last.pt").exists():
             added = f"a window of {length:,} tokens" if position == "rotary" else "slopes"
             logger.info("3/5 adding sinks and %s", added)
-            _write_start(original, self._data, length, start)
+            _write_start(original, self._data, length, "--pointer" in self.training_flags, start)
         if not updates:
             return
         length *= 2 if position == "rotary" else 1  # its sinks act only beyond the window
@@ -167,14 +167,16 @@ def _identity(path: Path) -> Any:
     return sorted(map(sha256, files)) if files else path_sha256(path)
 
 
-def _write_start(original: Checkpoint, data: Path, length: int, destination: Path) -> None:
+def _write_start(original: Checkpoint, data: Path, length: int, pointer: bool, destination: Path) -> None:
     ids, (windows, width) = read_split(data, "train", 2**20).ids, _SAMPLE
     width = min(width, original.config.tokens_per_sample, len(ids))
     starts = np.linspace(0, len(ids) - width, windows).astype(int)
     network, sample = original.network(), torch.from_numpy(ids[starts[:, None] + np.arange(width)].astype(np.int64))
     if original.config.position == "rotary":
-        network = retrofitting.with_window(network, sample, length)
+        new = retrofitting.with_window(network, sample, length)
     else:
-        network = retrofitting.with_alibi(network, sample)
+        new = retrofitting.with_alibi(network, sample)
+    if pointer and not original.config.pointer:
+        new = retrofitting.with_pointer(new, network, sample)
     with written_aside(destination) as aside:
-        save_weights(network.state_dict(), network.config, original.vocabulary, aside, was_trained(original.state))
+        save_weights(new.state_dict(), new.config, original.vocabulary, aside, was_trained(original.state))

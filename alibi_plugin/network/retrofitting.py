@@ -8,6 +8,7 @@ import math
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from alibi_plugin.attention import Call
@@ -20,6 +21,7 @@ from alibi_plugin.positions import position_class
 from alibi_plugin.positions.alibi import LEAST_SLOPE
 
 _CANDIDATE_SLOPES = 2 ** torch.linspace(math.log2(LEAST_SLOPE) + 0.01, 1, 181)
+_LEAST_SPREAD = 1e-3  # of the largest. A small model has directions with only rounding in them.
 _FIRST_USUAL_POSITION = 32  # a table's first rows are unlike the others
 
 
@@ -61,6 +63,26 @@ def with_alibi(network: Transformer, sample: Tensor) -> Transformer:
     assert rows is not None
     # Through a tied output layer this adds the same to every logit, which changes nothing.
     new.embed_tokens.weight += rows[0].mean(0) / (1 if config.no_scale_embedding else math.sqrt(config.width))
+    return new
+
+
+@torch.no_grad()
+def with_pointer(network: Transformer, original: Transformer, sample: Tensor) -> Transformer:
+    """The pointer compares the main directions in which the original's features vary, each at the same scale.
+
+    A trained model's features share a large mean. Under a random projection they all look alike, and the pointer
+    would take nearly all of the probability from the model.
+    """
+    features = original.predict(original.as_window(sample)).features[:, 1:].flatten(0, 1)
+    new, mean = _rebuilt(network, pointer=True), F.normalize(features.mean(0), dim=0)
+    assert new.pointer is not None
+    weight = new.pointer.projection.weight
+    _, spreads, directions = torch.linalg.svd(features - (features @ mean)[:, None] * mean, full_matrices=False)
+    count = min(len(weight), int((spreads > _LEAST_SPREAD * spreads[0]).sum()))
+    whitening = directions[:count] / spreads[:count, None]
+    weight.copy_(F.pad(whitening * weight.norm() / whitening.norm(), (0, 0, 0, len(weight) - count)))
+    new.pointer.sentinel.weight.zero_()
+    new.pointer.sentinel.bias.zero_()
     return new
 
 

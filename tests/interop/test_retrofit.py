@@ -173,6 +173,18 @@ def test_slopes_are_recovered_from_the_attention_that_they_cause():
     assert fitted.tolist() == pytest.approx(slopes, rel=0.02)
 
 
+def test_an_added_pointer_tells_apart_features_that_share_a_large_mean(tmp_path, texts):
+    theirs, _ = their_model(tmp_path / "model", "gpt2", **KINDS["gpt2"])
+    theirs.transformer.ln_f.bias.data[0] = 100  # as in the published GPT-2
+    theirs.save_pretrained(tmp_path / "model")
+    out = tmp_path / "out"
+    alibi_lm("retrofit --path", tmp_path / "model", "--text", texts, "--out", out, "--updates 1 -- --pointer --cpu")
+    tokens = torch.from_numpy(read_split(out / "data", "valid").ids[None, :65].astype(np.int64))
+    (pointer,) = alibi_plugin.load(out / "model.pt").network.predict(tokens[:, :-1]).copy_attentions
+    assert (pointer.keys @ pointer.keys.mT).mean() < 0.9  # a random projection gives over 0.999
+    assert pointer.of_targets(tokens[:, 1:])[0].exp().mean() > 0.5  # the share that is left to the model
+
+
 def test_it_says_when_the_model_got_worse(tmp_path, texts, capsys):
     theirs, tokenizer = their_model(tmp_path / "model", "gpt2", **KINDS["gpt2"])
     rows = torch.tensor(tokenizer("".join(DOCUMENTS)).input_ids).unfold(0, 64, 64)[:16]
