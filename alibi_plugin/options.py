@@ -83,9 +83,11 @@ def option(default: Any = MISSING, help: str | None = None, *spellings: str, **f
 class ModelOptions:
     """How to run a trained model."""
 
-    dtype: str = option(DEFAULT_DTYPE, choices=DTYPES)
-    attention_backend: str = option(DEFAULT_BACKEND, "as in training", metavar="NAME")
-    attention_window: int | str | None = option(None, "instead of the trained one; 0 is none", type=str, metavar="W")
+    dtype: str = option(DEFAULT_DTYPE, "the precision of the weights", choices=DTYPES)
+    attention_backend: str = option(DEFAULT_BACKEND, "the back end that computes attention", metavar="NAME")
+    attention_window: int | str | None = option(
+        None, "in place of the trained attention window; 0 is none", type=str, metavar="W"
+    )
 
     def __post_init__(self) -> None:
         if self.dtype not in DTYPES:
@@ -101,13 +103,13 @@ class ModelOptions:
 class Decoding:
     """Greedy by default. `sample`, or any of the three settings after it, samples instead."""
 
-    max_new_tokens: int = option(100)
+    max_new_tokens: int = option(100, "tokens to write after each prompt")
     beam: int = option(1, "beam size; 1 is greedy")
-    sample: bool = option(False, "sample; the next three options imply it")
-    temperature: float | None = option(None, metavar="T")
-    top_k: int | None = option(None, "draw from the K likeliest tokens", metavar="K")
-    top_p: float | None = option(None, "draw from the likeliest tokens that together reach P", metavar="P")
-    seed: int = option(1, "for sampling")
+    sample: bool = option(False, "sample, as the next three options also do")
+    temperature: float | None = option(None, "divide the log-probabilities by this", metavar="NUMBER")
+    top_k: int | None = option(None, "draw from the N likeliest tokens")
+    top_p: float | None = option(None, "draw from the likeliest tokens that together have this share", metavar="SHARE")
+    seed: int = option(1, "the seed for sampling")
     stop_at_newline: bool = option(False, "stop at the first line end")
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Time for one more token as the text grows, against stock `transformer_lm`, and the KV cache's size under QK-norm.
+"""Time for one more token as the text grows, against upstream `transformer_lm`, and the KV cache's size under QK-norm.
 
 The model has 4 layers × 256 and 8 heads, and the batch is one text.
 """
@@ -24,10 +24,10 @@ def build_models() -> tuple[AlibiLanguageModel, TransformerLanguageModel]:
     return ours, TransformerLanguageModel.build_model(flags, task).eval()
 
 
-def stock_cache(stock: TransformerLanguageModel, context: int) -> dict:
-    """Random, since stock fairseq could fill it only one token at a time. Its speed does not depend on the values."""
+def upstream_cache(upstream: TransformerLanguageModel, context: int) -> dict:
+    """Random, since upstream fairseq could fill it only one token at a time. Speed does not depend on the values."""
     state: dict = {}
-    for layer in stock.decoder.layers:
+    for layer in upstream.decoder.layers:
         keys, values = torch.randn(2, 1, layer.self_attn.num_heads, context, layer.self_attn.head_dim)
         layer.self_attn._set_input_buffer(
             state, {"prev_key": keys, "prev_value": values, "prev_key_padding_mask": None}
@@ -36,9 +36,9 @@ def stock_cache(stock: TransformerLanguageModel, context: int) -> dict:
 
 
 @torch.inference_mode()
-def measure(ours: AlibiLanguageModel, stock: TransformerLanguageModel, context: int) -> dict[str, str]:
+def measure(ours: AlibiLanguageModel, upstream: TransformerLanguageModel, context: int) -> dict[str, str]:
     tokens = torch.randint(4, WORDS, (1, context + STEPS))
-    states = {ours: {}, stock: stock_cache(stock, context)}
+    states = {ours: {}, upstream: upstream_cache(upstream, context)}
     ours.extract_features(tokens[:, :context], incremental_state=states[ours])
     lengths = {model: iter(range(context + 1, context + STEPS + 1)) for model in states}
     logits = {}
@@ -46,13 +46,13 @@ def measure(ours: AlibiLanguageModel, stock: TransformerLanguageModel, context: 
     def step(model: torch.nn.Module) -> None:
         logits[model] = model(tokens[:, : next(lengths[model])], incremental_state=states[model])[0]
 
-    times = race({"ours": lambda: step(ours), "stock": lambda: step(stock)}, STEPS)
+    times = race({"ours": lambda: step(ours), "upstream": lambda: step(upstream)}, STEPS)
     if context <= 4096 and not torch.allclose(
         logits[ours], ours.output_layer(ours.decoder.predict(tokens, last=1).features), atol=1e-3
     ):
         raise SystemExit(f"wrong result: cached logits differ from a full pass at {context} tokens")
     cells = {f"{name}, ms": f"{seconds * 1e3:.2f}" for name, seconds in times.items()}
-    return {"tokens so far": f"{context:,}", **cells, "speed-up": f"{times['stock'] / times['ours']:.2f}×"}
+    return {"tokens so far": f"{context:,}", **cells, "speed-up": f"{times['upstream'] / times['ours']:.2f}×"}
 
 
 @torch.inference_mode()

@@ -25,7 +25,8 @@ import torch
 from commands import write_zipf_text
 
 from alibi_plugin import cli
-from alibi_plugin.checkpoints.reading import read_checkpoint, run_record
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import run_record
 
 CONTEXT = multiprocessing.get_context("forkserver")
 FLAGS = (

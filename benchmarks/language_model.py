@@ -1,4 +1,4 @@
-"""Training and scoring through the real commands, against stock `transformer_lm` without the plugin.
+"""Training and scoring through the real commands, against upstream `transformer_lm` without the plugin.
 
 The model has 4 layers × 256, 8 heads and 33,280 tied words. The text is generated.
 With --recipe it only trains, at the sizes of examples/bookcorpus.sh: 16 layers × 1,024.
@@ -20,18 +20,18 @@ from commands import Finished, run, write_zipf_text
 LAYERS, WIDTH, FEED_FORWARD, WORDS, LENGTH, BATCH = 4, 256, 1024, 33_280, 512, 4096
 RECIPE_LAYERS, RECIPE_WIDTH, RECIPE_BATCH = 16, 1024, 9216
 SIZES = f"--decoder-layers {LAYERS} --decoder-embed-dim {WIDTH} --decoder-ffn-embed-dim {FEED_FORWARD}"
-STOCK = f"--decoder-input-dim {WIDTH} --decoder-output-dim {WIDTH} --decoder-normalize-before"
-STOCK_RECIPE = f"--arch transformer_lm_big --decoder-layers {RECIPE_LAYERS} --decoder-attention-heads 8"
+UPSTREAM = f"--decoder-input-dim {WIDTH} --decoder-output-dim {WIDTH} --decoder-normalize-before"
+UPSTREAM_RECIPE = f"--arch transformer_lm_big --decoder-layers {RECIPE_LAYERS} --decoder-attention-heads 8"
 OURS = "--user-dir alibi_plugin"
 TIED = "--share-decoder-input-output-embed"
 ADAPTIVE = "--adaptive-input-cutoff 2500,7500 --adaptive-softmax-cutoff 2500,7500"  # the paper's shares of the words
-STOCK_ADAPTIVE = "--criterion adaptive_loss --ddp-backend legacy_ddp"
+UPSTREAM_ADAPTIVE = "--criterion adaptive_loss --ddp-backend legacy_ddp"
 RUNS = {
-    "stock": f"--arch transformer_lm {SIZES} {STOCK} {TIED}",
+    "upstream": f"--arch transformer_lm {SIZES} {UPSTREAM} {TIED}",
     "ours": f"--arch transformer_lm_alibi {SIZES} {OURS} {TIED}",
-    "stock-paper": f"--arch transformer_lm_wiki103 {SIZES} {ADAPTIVE} {STOCK_ADAPTIVE}",
+    "upstream-paper": f"--arch transformer_lm_wiki103 {SIZES} {ADAPTIVE} {UPSTREAM_ADAPTIVE}",
     "ours-paper": f"--arch transformer_lm_alibi_wiki103 {SIZES} {OURS} {ADAPTIVE}",
-    "stock-recipe": f"{STOCK_RECIPE} {TIED} --no-save",
+    "upstream-recipe": f"{UPSTREAM_RECIPE} {TIED} --no-save",
     "ours-recipe": f"--arch transformer_lm_alibi_bookcorpus {OURS} --no-save",
 }
 SPLITS = {"short": 64, "stride": LENGTH + 256, "valid": 16_384, "long": 65_536}
@@ -86,7 +86,7 @@ class Bench:
             self.folder / "data",
             f"--task language_modeling {RUNS[name]} --tokens-per-sample {LENGTH} --max-tokens {batch}",
             f"--optimizer adam --lr 1e-4 --max-update {updates} --disable-validation --no-save-optimizer-state",
-            f"--num-workers 0 --log-format json --log-interval 1 --distributed-world-size 1 {self._stock_device()}",
+            f"--num-workers 0 --log-format json --log-interval 1 --distributed-world-size 1 {self._upstream_device()}",
             "--save-dir",
             self.folder / name,
         )
@@ -95,19 +95,19 @@ class Bench:
         speed = statistics.median(float(step["wps"]) for step in steps[2:])
         return Measured(speed, finished.peak_bytes, float(steps[-1]["loss"]) * math.log(2))
 
-    def stock_score(self, name: str, split: str, length: int, flags: str = "") -> Measured:
+    def upstream_score(self, name: str, split: str, length: int, flags: str = "") -> Measured:
         limits = {"tokens_per_sample": length, "max_target_positions": length}
         finished = run(
             "fairseq-eval-lm",
             self.folder / "data",
             "--path",
             self.folder / name / "checkpoint_last.pt",
-            f"--gen-subset {split} --tokens-per-sample {length} --num-workers 0 {self._stock_device()} {flags}",
+            f"--gen-subset {split} --tokens-per-sample {length} --num-workers 0 {self._upstream_device()} {flags}",
             f"--model-overrides {str(limits).replace(' ', '')}",
         )
         tokens, speed = re.search(r"Evaluated ([\d,]+) tokens .*\(([\d.]+) tokens/s", finished.output).groups()
-        check(int(tokens.replace(",", "")) == SPLITS[split], "stock fairseq skipped tokens")
-        return Measured(float(speed), finished.peak_bytes, _stock_loss(finished))
+        check(int(tokens.replace(",", "")) == SPLITS[split], "upstream fairseq skipped tokens")
+        return Measured(float(speed), finished.peak_bytes, _upstream_loss(finished))
 
     def our_score(self, name: str, split: str, length: int, flags: str = "") -> Measured:
         finished = run(
@@ -131,11 +131,11 @@ class Bench:
         rounds = [[contender() for contender in contenders] for _ in range(self.rounds)]
         return [max(each, key=lambda measured: measured.tokens_per_second) for each in zip(*rounds, strict=True)]
 
-    def _stock_device(self) -> str:
+    def _upstream_device(self) -> str:
         return "--cpu" if self.device == "cpu" else "--fp16"
 
 
-def _stock_loss(finished: Finished) -> float:
+def _upstream_loss(finished: Finished) -> float:
     return float(re.search(r"Loss \(base 2\): ([\d.]+)", finished.output)[1]) * math.log(2)
 
 
@@ -145,9 +145,9 @@ def check(condition: bool, problem: str) -> None:
 
 
 def race_training(bench: Bench, work: str, suffix: str, flops: int) -> None:
-    stock, ours = bench.race(lambda: bench.train(f"stock{suffix}"), lambda: bench.train(f"ours{suffix}"))
-    check(math.isclose(stock.loss, ours.loss, rel_tol=0.1), f"losses {stock.loss} and {ours.loss} in training")
-    bench.rows.append((work, stock, ours, 3 * flops))
+    upstream, ours = bench.race(lambda: bench.train(f"upstream{suffix}"), lambda: bench.train(f"ours{suffix}"))
+    check(math.isclose(upstream.loss, ours.loss, rel_tol=0.1), f"losses {upstream.loss} and {ours.loss} in training")
+    bench.rows.append((work, upstream, ours, 3 * flops))
 
 
 def measure_training(bench: Bench) -> None:
@@ -158,13 +158,15 @@ def measure_training(bench: Bench) -> None:
 def measure_recipe(bench: Bench) -> None:
     """Each loss must fall. Two different models of this size, with no warm-up, need not have the same loss."""
     batch = RECIPE_BATCH if bench.device == "cuda" else LENGTH
-    stock, ours = bench.race(lambda: bench.train("stock-recipe", batch), lambda: bench.train("ours-recipe", batch))
-    bench.rows.append(("train as bookcorpus.sh", stock, ours, 3 * RECIPE_PASS_FLOPS))
+    upstream, ours = bench.race(
+        lambda: bench.train("upstream-recipe", batch), lambda: bench.train("ours-recipe", batch)
+    )
+    bench.rows.append(("train as bookcorpus.sh", upstream, ours, 3 * RECIPE_PASS_FLOPS))
 
 
 def measure_scoring(bench: Bench) -> None:
     tolerance = 1e-4 if bench.device == "cpu" else 1e-2
-    # Stock fairseq is at its fastest on a CPU in small batches, not in its default of 36,000 tokens.
+    # Upstream fairseq is at its fastest on a CPU in small batches, not in its default of 36,000 tokens.
     batch = f"--max-tokens {BATCH}" if bench.device == "cpu" else ""
     cases = [
         ("score at 512", "", LENGTH, batch, PASS_FLOPS),
@@ -172,27 +174,27 @@ def measure_scoring(bench: Bench) -> None:
         ("score at 512, paper's shape", "-paper", LENGTH, batch, ADAPTIVE_PASS_FLOPS),
     ]
     for work, suffix, length, flags, flops in cases:
-        stock, ours = bench.race(
-            lambda: bench.stock_score(f"stock{suffix}", "valid", length, flags),  # noqa: B023
+        upstream, ours = bench.race(
+            lambda: bench.upstream_score(f"upstream{suffix}", "valid", length, flags),  # noqa: B023
             lambda: bench.our_score(f"ours{suffix}", "valid", length),  # noqa: B023
         )
-        same_model = bench.our_score(f"stock{suffix}", "valid", length)
-        check(abs(same_model.loss - stock.loss) < tolerance, f"the two commands differ on one checkpoint: {work}")
-        bench.rows.append((work, stock, ours, flops))
+        same_model = bench.our_score(f"upstream{suffix}", "valid", length)
+        check(abs(same_model.loss - upstream.loss) < tolerance, f"the two commands differ on one checkpoint: {work}")
+        bench.rows.append((work, upstream, ours, flops))
     reference = bench.our_score("ours", "valid", 2048, "--first-tokens 4096 --attention-backend reference")
     fast = bench.our_score("ours", "valid", 2048, "--first-tokens 4096")
     check(abs(fast.loss - reference.loss) < tolerance, "attention within reach differs from the reference")
 
 
 def measure_stride_one(bench: Bench) -> None:
-    stock, sliding, stream = bench.race(
-        lambda: bench.stock_score("stock", "short", LENGTH, f"--context-window {LENGTH - 1} --batch-size 8"),
+    upstream, sliding, stream = bench.race(
+        lambda: bench.upstream_score("upstream", "short", LENGTH, f"--context-window {LENGTH - 1} --batch-size 8"),
         lambda: bench.our_score("ours", "stride", LENGTH, "--stride 1"),
         lambda: bench.our_score("ours", "valid", LENGTH, "--stream"),
     )
     bench.rows += [
-        ("stride 1 at 512", stock, sliding, STRIDE_FLOPS),
-        ("--stream at 512", stock, stream, PASS_FLOPS),
+        ("stride 1 at 512", upstream, sliding, STRIDE_FLOPS),
+        ("--stream at 512", upstream, stream, PASS_FLOPS),
     ]
 
 
@@ -215,16 +217,16 @@ def report(bench: Bench) -> None:
     peak = max(bench.peaks)
     print(f"{machine(bench.device)}; matrix-multiply peak {peak / 1e9:,.0f} GFLOP/s; best of {bench.rounds}\n")
     table = []
-    for work, stock, ours, flops in bench.rows:
-        ratio = stock and ours.tokens_per_second / stock.tokens_per_second
+    for work, upstream, ours, flops in bench.rows:
+        ratio = upstream and ours.tokens_per_second / upstream.tokens_per_second
         table.append(
             {
                 "work": work,
-                "stock, tokens/s": number(stock and stock.tokens_per_second, 1),
+                "upstream, tokens/s": number(upstream and upstream.tokens_per_second, 1),
                 "ours, tokens/s": number(ours.tokens_per_second, 1),
                 "speed-up": f"{ratio:,.2f}×" if ratio else "",
                 "of peak": f"{ours.tokens_per_second * flops / peak:.0%}",
-                "stock, host GB": number(stock and stock.peak_bytes / 1e9),
+                "upstream, host GB": number(upstream and upstream.peak_bytes / 1e9),
                 "ours, host GB": number(ours.peak_bytes / 1e9),
             }
         )

@@ -17,8 +17,8 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=2)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        train, quarter, valid, stock, ours = (
-            Path(scratch, name) for name in ("train", "quarter", "valid", "stock", "ours")
+        train, quarter, valid, upstream, ours = (
+            Path(scratch, name) for name in ("train", "quarter", "valid", "upstream", "ours")
         )
         tokens = args.tokens
         for seed, (path, count) in enumerate({train: tokens, quarter: tokens // 4, valid: 217_646}.items()):
@@ -28,9 +28,9 @@ def main() -> None:
             "alibi-lm", "prepare", quarter, "--valid", valid, "--tokenizer none", *shared, Path(scratch, "small")
         )
         fast = run("alibi-lm", "prepare", train, "--valid", valid, "--tokenizer none", *shared, ours)
-        slow = run("fairseq-preprocess", "--only-source --trainpref", train, "--validpref", valid, *shared, stock)
+        slow = run("fairseq-preprocess", "--only-source --trainpref", train, "--validpref", valid, *shared, upstream)
         names = ["dict.txt", "train.bin", "train.idx", "valid.bin", "valid.idx"]
-        if filecmp.cmpfiles(stock, ours, names, shallow=False)[0] != names:
+        if filecmp.cmpfiles(upstream, ours, names, shallow=False)[0] != names:
             raise SystemExit("wrong result: the two corpora differ")
         print(f"{train.stat().st_size / 1e6:.0f} MB, {tokens:,} tokens, {args.workers} workers, {os.cpu_count()} cores")
     print("The dictionary and all four binary files are identical. Memory is summed over all processes.\n")

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint
-from alibi_plugin.checkpoints.reading import run_record
+from alibi_plugin.checkpoints.record import run_record
 from alibi_plugin.errors import UserError
 from alibi_plugin.network.config import CHANGEABLE
 from alibi_plugin.options import flag

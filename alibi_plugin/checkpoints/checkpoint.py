@@ -11,8 +11,21 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from alibi_plugin.checkpoints import reading
-from alibi_plugin.checkpoints.reading import RunRecord, State, saved_cfg, settings
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import (
+    RunRecord,
+    State,
+    check_vocabulary,
+    has_older_format,
+    is_from_authors_fork,
+    make_record,
+    run_record,
+    saved_cfg,
+    settings,
+    tokens_a_step,
+    trained_vocabulary,
+    updates_of,
+)
 from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.files import written_aside
 from alibi_plugin.names import short_name, without_local_paths
@@ -59,16 +72,16 @@ class Checkpoint:
     def open(cls, path: Path, position: str | None = None, vocabulary: Vocabulary | None = None) -> "Checkpoint":
         """`position` says what a checkpoint with an upstream architecture is. `vocabulary` is the data's."""
         digest = hashlib.sha256()
-        state = reading.read_checkpoint(path, digest=digest)
+        state = read_checkpoint(path, digest=digest)
         flags = saved_flags(state, path, position)
         if settings(saved_cfg(state), "task").get("output_dictionary_size", -1) >= 0:
             raise UserError(f"{path} was trained with --output-dictionary-size; score it with fairseq-eval-lm")
-        trained = reading.trained_vocabulary(state, path) or vocabulary
+        trained = trained_vocabulary(state, path) or vocabulary
         if trained is None:
             raise UserError(f"{path} records no dictionary; put its dict.txt beside it, or give the data folder")
         if vocabulary is None or trained.pretrained:  # such a model gets a corpus as text
             vocabulary = trained
-        reading.check_vocabulary(state, path, vocabulary)
+        check_vocabulary(state, path, vocabulary)
         trained = trained.completed_by(vocabulary)
         config = NetworkConfig.from_flags(flags, trained.symbols, **trained.special_ids)
         return cls(path, state, config, trained, sha256=digest.hexdigest(), name=short_name(path))
@@ -79,12 +92,12 @@ class Checkpoint:
 
     @property
     def updates(self) -> int | None:
-        return reading.updates_of(self.state) or None
+        return updates_of(self.state) or None
 
     @property
     def lengths(self) -> list[int]:
         """That it was trained at, in order."""
-        return reading.run_record(self.state).lengths
+        return run_record(self.state).lengths
 
     @property
     def finished(self) -> bool | None:
@@ -92,20 +105,20 @@ class Checkpoint:
         state, last = self.state, self.path.parent / self.path.name.replace("checkpoint_best", "checkpoint_last")
         if last != self.path:
             try:
-                state = reading.read_checkpoint(last, verify=False)
+                state = read_checkpoint(last, verify=False)
             except UserError:
                 return None
-        record = reading.run_record(state)
+        record = run_record(state)
         return bool(record.finished) if record.train_text else record.converted.get("finished")
 
     @property
     def training_sha256(self) -> str | None:
         """Of what `settings_sha256` leaves out. It is apart, so that results of every release can be compared."""
-        record = reading.run_record(self.state)
+        record = run_record(self.state)
         origin = record.finetuned_from or {}
         subset = settings(saved_cfg(self.state), "dataset").get("train_subset", "train")
         if record.train_text:
-            parts = [record.train_text, origin.get("sha256"), reading.tokens_a_step(saved_cfg(self.state), exact=True)]
+            parts = [record.train_text, origin.get("sha256"), tokens_a_step(saved_cfg(self.state), exact=True)]
         elif record.converted:
             return record.converted.get("training_sha256")
         elif subset != "train" or origin:
@@ -120,7 +133,7 @@ class Checkpoint:
         read = partial(settings, saved_cfg(self.state))
         if not (optimization := read("optimization")) or self.state.get("args") is not None:
             return None
-        batch = reading.tokens_a_step(saved_cfg(self.state)) * optimization.pop("update_freq", [1])[0]
+        batch = tokens_a_step(saved_cfg(self.state)) * optimization.pop("update_freq", [1])[0]
         network = self._config_with({"attention_backend": DEFAULT_BACKEND}).canonical()
         defaults = NetworkConfig(0).canonical()
         network = {name: value for name, value in network.items() if name in _ALWAYS_HASHED or value != defaults[name]}
@@ -175,7 +188,7 @@ class Checkpoint:
             position_options=self.config.canonical()["position_options"] or {},
             lengths=self.lengths,
             converted={"training_sha256": training, "finished": self.finished},
-            tuned_before=reading.run_record(self.state).tuned_before,
+            tuned_before=run_record(self.state).tuned_before,
         )
         # Our fairseq model supplies its other bookkeeping buffers as it loads.
         versions = {name: value for name, value in self.state["model"].items() if name.endswith(".version")}
@@ -184,7 +197,7 @@ class Checkpoint:
             "cfg": without_local_paths(_plain(self.state["cfg"])) | {"model": recorded_flags(self.config)},
             "model": versions | self.network().state_dict(prefix="decoder."),
             "optimizer_history": self.state.get("optimizer_history", [])[-1:],
-            "task_state": reading.make_record(self.vocabulary, record),
+            "task_state": make_record(self.vocabulary, record),
             "extra_state": {"train_iterator": {"epoch": 1, "iterations_in_epoch": 0}},
         }
         with written_aside(destination) as aside, aside.open("wb") as file:
@@ -216,7 +229,7 @@ def save_weights(weights: State, config: NetworkConfig, vocabulary: Vocabulary, 
     state = {"cfg": {"model": recorded_flags(config), "task": task}, "model": model}
     record = RunRecord(lengths=[config.tokens_per_sample], tuned_before=True) if was_trained else None
     with path.open("wb") as file:
-        torch.save(state | {"task_state": reading.make_record(vocabulary, record)}, file)
+        torch.save(state | {"task_state": make_record(vocabulary, record)}, file)
 
 
 def _plain(cfg: Any) -> Any:
@@ -291,11 +304,11 @@ def _with_upstream_defaults(flags: dict[str, Any], source: object) -> dict[str, 
 
 def _position_of_upstream(cfg: Any, source: object, typed: str | None) -> str:
     recorded = upstream_position(settings(cfg, "model"))
-    if reading.is_from_authors_fork(cfg) and typed is None:
+    if is_from_authors_fork(cfg) and typed is None:
         raise UserError(
             f"{source} comes from the ALiBi authors' code, which does not record the position method; "
             "pass --position alibi (or sinusoidal for their baseline)"
         )
-    if typed not in (None, recorded) and not (reading.is_from_authors_fork(cfg) or reading.has_older_format(cfg)):
+    if typed not in (None, recorded) and not (is_from_authors_fork(cfg) or has_older_format(cfg)):
         raise UserError(f"{source} was trained with {recorded} positions; drop --position {typed}")
     return typed or recorded

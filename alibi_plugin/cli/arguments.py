@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 Settings = TypeVar("Settings")
 
 _PACKAGE = Path(__file__).parents[1]
-_METAVARS: dict[object, str] = {int: "N", Path: "F"}
+_METAVARS: dict[object, str] = {int: "N", Path: "FILE"}
 
 
 def add_options(parser: Any, kind: type, only: Collection[str] = (), without: Collection[str] = ()) -> None:
@@ -79,7 +79,7 @@ def add_position(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--position",
         metavar="METHOD",
-        help="what a checkpoint with an upstream architecture really is: alibi for the ALiBi authors' models",
+        help="the true method of a checkpoint that does not record it: alibi for the ALiBi authors' models",
     )
     add_user_dir(parser)
 

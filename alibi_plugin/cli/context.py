@@ -24,7 +24,7 @@ def _depths(text: str) -> list[float]:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--targets", type=positive, default=DEFAULT_TARGETS, metavar="N", help="spread over the text")
+    parser.add_argument("--targets", type=positive, default=DEFAULT_TARGETS, metavar="N", help="tokens to score")
     retrieval = "also measure retrieval, with a repeated span's first copy at each of these places in the window"
     parser.add_argument("--depths", type=_depths, metavar="0,0.5,1", help=retrieval)
     scoring.add_arguments(parser, _OUTPUTS, without=("stride", "stream", "isolate_documents", "first_tokens"))

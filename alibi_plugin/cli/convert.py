@@ -1,4 +1,4 @@
-"""Make a small checkpoint from one or the mean of several, from their EMA weights, or from a Hugging Face model."""
+"""Turn a Hugging Face model into a checkpoint, average checkpoints, or drop a checkpoint's optimizer state."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -10,9 +10,9 @@ from alibi_plugin.errors import UserError
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="the corpus, if no dict.txt lies beside the checkpoint")
-    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="or a Hugging Face model's name or folder")
+    add("--path", type=Path, nargs="+", required=True, metavar="CKPT", help="checkpoints, or a Hugging Face model")
     add("--ema", action="store_true", help="take the moving average of the weights that --store-ema kept")
-    add("--out", type=Path, required=True, metavar="F", help="the new checkpoint")
+    add("--out", type=Path, required=True, metavar="FILE", help="the new checkpoint")
     arguments.add_position(parser)
 
 

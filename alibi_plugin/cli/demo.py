@@ -1,4 +1,4 @@
-"""Train sinusoidal, ALiBi and ALiBi with a pointer on 64 tokens, and score them on up to 1,024. Needs no download."""
+"""Train three small models at 64 tokens, and score them at up to 1,024. Needs no download."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -9,7 +9,7 @@ from alibi_plugin.experiments.options import Budget
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR")
+    parser.add_argument("--out", type=Path, default=Path("demo"), metavar="DIR", help="the folder to write")
     arguments.add_options(parser, Budget, only=("updates",))
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--json", type=Path, metavar="F", help="also write the findings here")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the findings here")
     parser.add_argument("--time", type=positive, metavar="N", help="with --train: also time N real updates")
     parser.add_argument("--train", nargs=REMAINDER, help="check these arguments of fairseq-train instead")
 

@@ -10,8 +10,8 @@ from alibi_plugin.interop.formats import FORMATS
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("data", nargs="?", metavar="DATA", help="the corpus, if the checkpoint has no dictionary in it or beside it")
-    add("--path", type=Path, required=True, metavar="CKPT")
-    add("--format", choices=FORMATS, default="transformers", help="the default holds any model; the others, plain ones")
+    add("--path", type=Path, required=True, metavar="CKPT", help="a checkpoint")
+    add("--format", choices=FORMATS, default="transformers", help="bloom and gguf hold only plain ALiBi models")
     add("--out", type=Path, required=True, metavar="PATH", help="a new folder or file")
     arguments.add_position(parser)
 

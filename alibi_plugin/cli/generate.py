@@ -19,9 +19,9 @@ from alibi_plugin.text.encoding import check_encoding, check_is_text, choose_cod
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--path", type=Path, required=True, metavar="CKPT")
-    add("--prompt", action="append", metavar="TEXT", help="repeat it for several prompts")
-    add("--prompt-file", dest="prompt", action="append", type=Path, metavar="F", help="a whole file as one; - is stdin")
+    add("--path", type=Path, required=True, metavar="CKPT", help="a checkpoint")
+    add("--prompt", action="append", metavar="TEXT", help="repeat the flag for several prompts")
+    add("--prompt-file", dest="prompt", action="append", type=Path, metavar="FILE", help="a whole file; - is stdin")
     arguments.add_options(parser, TextOptions, only=("encoding",))
     arguments.add_options(parser, Decoding)
     add("--batch-size", type=positive, default=16, metavar="N", help="prompts at a time")

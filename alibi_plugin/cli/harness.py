@@ -11,7 +11,7 @@ from alibi_plugin.options import positive
 def add_arguments(parser: ArgumentParser) -> None:
     parser.allow_abbrev = False
     add = parser.add_argument
-    add("--path", type=Path, required=True, metavar="CKPT")
+    add("--path", type=Path, required=True, metavar="CKPT", help="a checkpoint")
     add("--data", metavar="DIR", help="the corpus, if the checkpoint has no dictionary in it or beside it")
     window = "tokens in a window (default: the training length, and at least 2048 if the method extrapolates)"
     add("--max-length", type=positive, metavar="N", help=window)

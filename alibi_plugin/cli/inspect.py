@@ -12,12 +12,12 @@ _DEFAULT_MULTIPLE = 4
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--path", type=Path, required=True, metavar="CKPT")
+    add("--path", type=Path, required=True, metavar="CKPT", help="a checkpoint")
     add("--out", type=Path, required=True, metavar="DIR", help="gets report.html, its data and its plots")
     arguments.add_source(parser)
     lengths = f"at most {MAX_INSPECTED} (default: {_DEFAULT_MULTIPLE} times the training length)"
     add("--length", type=positive, metavar="N", help=lengths)
-    add("--windows", type=positive, default=32, metavar="N", help="to average over")
+    add("--windows", type=positive, default=32, metavar="N", help="the number of windows to average over")
     arguments.add_model_options(parser)
 
 

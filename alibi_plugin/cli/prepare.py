@@ -1,4 +1,4 @@
-"""Turn text into a binarized corpus that fairseq-train reads."""
+"""Turn text into a corpus that fairseq-train reads."""
 
 import zipfile
 from argparse import ArgumentParser, Namespace
@@ -28,7 +28,8 @@ def _of_checkpoint(srcdict: Path | None) -> dict[str, Any]:
     """Nothing for a dictionary. torch saves a checkpoint as a zip."""
     if not (srcdict and srcdict.is_file() and (srcdict.suffix == ".pt" or zipfile.is_zipfile(srcdict))):
         return {}
-    from alibi_plugin.checkpoints.reading import read_checkpoint, trained_vocabulary, was_trained
+    from alibi_plugin.checkpoints.reading import read_checkpoint
+    from alibi_plugin.checkpoints.record import trained_vocabulary, was_trained
 
     state = read_checkpoint(srcdict, verify=False)
     if (vocabulary := trained_vocabulary(state, srcdict)) is None:

@@ -17,8 +17,8 @@ def add_arguments(parser: ArgumentParser) -> None:
         probe = probes.add_parser(name, help=kind.__doc__, description=kind.__doc__)
         arguments.add_options(probe, kind)
         probe.add_argument("--workers", type=positive, default=cores(), metavar="N", help="runs side by side")
-        probe.add_argument("--json", type=Path, metavar="F")
-        probe.add_argument("--plot", type=Path, metavar="F", help=".png, .svg or .pdf")
+        probe.add_argument("--json", type=Path, metavar="FILE", help="write the results here")
+        probe.add_argument("--plot", type=Path, metavar="FILE", help=".png, .svg or .pdf")
         arguments.add_user_dir(probe)
 
 

@@ -22,13 +22,13 @@ _QUANTITIES = {
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("results", type=Path, nargs="+", metavar="RESULTS", help="JSON of eval, context or compare; or save folders")
-    add("--table", type=Path, action="append", metavar="F", help=f"{', '.join(_TABLES)}; repeat it for several")
-    add("--plot", type=Path, metavar="F", help=".pdf with embedded fonts, .svg or .png")
+    add("--table", type=Path, action="append", metavar="FILE", help=f"{', '.join(_TABLES)}; repeatable")
+    add("--plot", type=Path, metavar="FILE", help=".pdf with embedded fonts, .svg or .png")
     add("--metric", choices=list(_QUANTITIES), help="default: perplexity, or bits per byte if only those compare")
-    add("--section", choices=("results", "context", "first_tokens"), default="results", help="of compare's file")
-    add("--rename", nargs=2, action="append", metavar=("OLD", "NEW"), help="a model's label; repeat it for several")
-    add("--baseline", metavar="LABEL", help="show each other model's difference from this one, paired by seed")
-    add("--width", type=float, metavar="INCHES", help="of the plot (default: 3.25, and 6.75 for save folders)")
+    add("--section", choices=("results", "context", "first_tokens"), default="results", help="in compare's file")
+    add("--rename", nargs=2, action="append", metavar=("OLD", "NEW"), help="give a model another label")
+    add("--baseline", metavar="LABEL", help="show each other model's difference from this model, paired by seed")
+    add("--width", type=float, metavar="INCHES", help="the plot's width (default: 3.25, and 6.75 for save folders)")
 
 
 def run(args: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Give a pretrained model any length: ALiBi for one with a position table, and a window for a rotary one."""
+"""Give a pretrained model any length: ALiBi in place of a position table, or a sliding window for rotary."""
 
 import math
 import shlex
@@ -23,14 +23,14 @@ def _count(text: str) -> int:
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("--path", type=Path, required=True, metavar="CKPT", help="or a Hugging Face model's name or folder")
+    add("--path", type=Path, required=True, metavar="CKPT", help="a checkpoint, or a Hugging Face name or folder")
     add("--text", required=True, metavar="SOURCE", help="anything that `prepare` reads, or a corpus for this model")
-    add("--out", type=Path, required=True, metavar="DIR", help="for model.pt; the same command resumes there")
+    add("--out", type=Path, required=True, metavar="DIR", help="the folder for model.pt; a repeat resumes there")
     length = (
-        "of fine-tuning (default: 256); for a rotary model, its window (default: the length that it was trained at)"
+        "the length of fine-tuning (default: 256), or a rotary model's attention window (default: the model's limit)"
     )
     add("--length", type=positive, metavar="L", help=length)
-    add("--updates", type=_count, metavar="N", help="of fine-tuning (default: 400, and 0 for a rotary model)")
+    add("--updates", type=_count, metavar="N", help="updates of fine-tuning (default: 400, and 0 for a rotary model)")
     add("flags", nargs="*", metavar="-- FLAGS", help="more flags for fairseq-train, which override the recipe's")
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser, outputs: Outputs, without: tuple[str, 
     arguments.add_options(parser, TextOptions, only=("first_tokens", "other_text"), without=without)
     arguments.add_options(parser, Scoring, without=without)
     for name, content in outputs.items():
-        parser.add_argument(flag(name), type=Path, metavar="F", help=content)
+        parser.add_argument(flag(name), type=Path, metavar="FILE", help=content)
     parser.add_argument("--trust-remote-code", action="store_true", help="run a Hugging Face model's own code")
     arguments.add_model_options(parser)
 
@@ -49,7 +49,8 @@ def planned_sweeps(args: Namespace, outputs: Outputs, with_control: bool = False
 def _models(args: Namespace, source: "Source") -> "list[Scorable]":
     """Their weights stay on disk until each one's turn."""
     from alibi_plugin.checkpoints.checkpoint import Checkpoint
-    from alibi_plugin.checkpoints.reading import may_hide_its_position, read_checkpoint
+    from alibi_plugin.checkpoints.reading import read_checkpoint
+    from alibi_plugin.checkpoints.record import may_hide_its_position
     from alibi_plugin.devices import choose_device
     from alibi_plugin.interop.baselines import Baseline, Repository, is_pretrained
     from alibi_plugin.language_model import LanguageModel

@@ -9,14 +9,8 @@ from fairseq.trainer import Trainer
 from omegaconf import ValidationError
 
 from alibi_plugin.checkpoints.checkpoint import count_layers
-from alibi_plugin.checkpoints.reading import (
-    State,
-    check_not_from_fork,
-    check_vocabulary,
-    read_checkpoint,
-    saved_cfg,
-    settings,
-)
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import State, check_not_from_fork, check_vocabulary, saved_cfg, settings
 from alibi_plugin.compat.patching import Function, Overlay, patch, substitute
 from alibi_plugin.errors import UserError
 from alibi_plugin.text.vocabulary import DICTIONARY

@@ -13,7 +13,8 @@ from typing import Any
 from fairseq import options
 from fairseq.models import ARCH_MODEL_NAME_REGISTRY, ARCH_MODEL_REGISTRY, MODEL_DATACLASS_REGISTRY
 
-from alibi_plugin.checkpoints.reading import read_checkpoint, saved_cfg, settings
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import saved_cfg, settings
 from alibi_plugin.compat.flags import RULES, TRANSFORMERS, enforce
 from alibi_plugin.compat.loading import checkpoint_files
 from alibi_plugin.compat.patching import Function, patch, substitute

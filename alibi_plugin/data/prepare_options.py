@@ -25,7 +25,9 @@ _SOURCES = (
     f"{', '.join(hub.CORPORA)}; or a file, folder, zip or tar of text, JSON, CSV or Parquet, "
     "which may be compressed with gz, xz, bz2 or zstd"
 )
-_SHARE = f"of the bytes for each held-out split (default: {DEFAULT_SHARE}, at most {MOST_HELD_OUT_BYTES >> 20} MB)"
+_SHARE = (
+    f"the share of the text for each held-out split (default: {DEFAULT_SHARE}, at most {MOST_HELD_OUT_BYTES >> 20} MB)"
+)
 _USUAL_TOKENIZERS = (
     "default: none for WikiText and other .tokens files, wordpiece for bookcorpus, "
     "that of --srcdict or --tokenizer-model if one is given, and otherwise sentencepiece"
@@ -39,18 +41,18 @@ class PrepareOptions:
     overwrite: bool = option(False, "replace a corpus that is already there")
     valid: Path | None = option(None, "validation text (default: held out from SOURCE)")
     test: Path | None = option(None, "test text (default: held out, unless --valid is given)")
-    ignore_names: bool = option(False, "take no name of a file in SOURCE for that of a split")
+    ignore_names: bool = option(False, "make every file in SOURCE training text, whatever its name")
     holdout: float | None = option(None, _SHARE, metavar="SHARE")
-    seed: int = option(1, "for the held-out share and the tokenizer's sample")
+    seed: int = option(1, "the seed for the held-out share and the tokenizer's sample")
     mark_documents: bool = option(False, "end each document with a blank line, and drop inner ones")
     tokenizer: str | None = option(None, _USUAL_TOKENIZERS, choices=list(TOKENIZERS))
     tokenizer_model: Path | None = option(None, "a SentencePiece model, tokenizer.json or vocab.txt")
     normalize: str | None = option(None, "nfkc folds spaces and look-alikes in sentencepiece", choices=("none", "nfkc"))
-    language: str | None = option(None, f"for the moses tokenizer (default: {Tokenizer.language})", metavar="CODE")
+    language: str | None = option(None, f"moses's language (default: {Tokenizer.language})", metavar="CODE")
     vocab_size: int | None = option(None, f"default: {DEFAULT_SUBWORDS} for sentencepiece, else all words")
     srcdict: Path | None = option(None, "use the ids and tokenizer of a checkpoint, or of a corpus's dict.txt")
-    encoding: str | None = option(None, "of text that is neither UTF-8 nor UTF-16, such as cp1252")
-    text_column: str = option(DEFAULT_COLUMN, "in JSON, CSV and Parquet", metavar="NAME")
+    encoding: str | None = option(None, "the encoding of text that is neither UTF-8 nor UTF-16, such as cp1252")
+    text_column: str = option(DEFAULT_COLUMN, "the text's column in JSON, CSV and Parquet", metavar="NAME")
     include: str | None = option(None, "read only the files with such names, as in '*.txt'", metavar="GLOB")
     unwrap: str = option("auto", "join hard-wrapped paragraphs", choices=("auto", "yes", "no"))
     shards: int = option(1, "write the train split as N shards")

@@ -18,27 +18,29 @@ class TextOptions:
     data: str | PathLike[str] | None = option(
         None, "a prepared corpus; not needed with --text", "data", nargs="?", type=str, metavar="DATA"
     )
-    split: str = option(DEFAULT_SPLIT, "of DATA")
-    text: Path | None = option(None, "ordinary text instead, in any form that `prepare` reads")
-    encoding: str | None = option(None, "of text that is neither UTF-8 nor UTF-16, such as cp1252")
-    text_column: str = option(DEFAULT_COLUMN, "in JSON, CSV and Parquet", metavar="NAME")
+    split: str = option(DEFAULT_SPLIT, "the split of DATA to score")
+    text: Path | None = option(None, "a text to score in place of DATA, in any form that `prepare` reads")
+    encoding: str | None = option(None, "the encoding of text that is neither UTF-8 nor UTF-16, such as cp1252")
+    text_column: str = option(DEFAULT_COLUMN, "the text's column in JSON, CSV and Parquet", metavar="NAME")
     first_tokens: int | None = option(None, "score only the first N tokens", type=positive)
-    other_text: Path | None = option(None, "for a control, or the cache's settings (default: DATA's valid split)")
+    other_text: Path | None = option(
+        None, "unscored text, for the control and to tune --cache (default: DATA's valid split)"
+    )
 
 
 @dataclass(frozen=True)
 class Scoring:
     lengths: Sequence[int] | None = option(
-        None, "of the windows (default: 1 to 16 times the training length)", type=numbers, metavar="64,256"
+        None, "window lengths (default: 1 to 16 times the training length)", type=numbers, metavar="64,256"
     )
-    stride: int | None = option(None, "new tokens in each window (default: all; 1 is the slowest)", metavar="S")
+    stride: int | None = option(None, "new tokens in each window (default: all; 1 is the slowest)")
     stream: bool = option(False, "one pass, with each layer seeing the last LENGTH tokens")
     isolate_documents: bool = option(False, "score each document as if it were given alone")
     interpolate_slopes: bool = option(False, "multiply ALiBi's slopes by training length ÷ length")
     rope_scaling: str | None = option(None, "stretch rotary models by length ÷ training length", choices=ROPE_SCALINGS)
     cache: bool = option(False, "also copy tokens from the window, with a neural cache that needs no training")
     cache_settings: tuple[float, float] | None = option(
-        None, "its sharpness and share (default: chosen on other text)", type=pair, metavar="15,0.2"
+        None, "the neural cache's sharpness and share (default: chosen on other text)", type=pair, metavar="15,0.2"
     )
     batch_tokens: int | None = option(None, "input tokens in a batch (default: what fits the device)", "--max-tokens")
 

@@ -27,7 +27,7 @@ _UNSAVED = ("losses", "sample", "needles")
 
 @dataclass(frozen=True)
 class Result:
-    """One model at one length, which `sweep.py` computes and `reporting/columns.py` prints. See docs/evaluation.md."""
+    """One model at one length, which `sweep.py` computes and `reporting/columns.py` prints. See docs/files.md."""
 
     checkpoint: str
     position: str
@@ -116,7 +116,7 @@ class Needle(NamedTuple):
 
 @dataclass(frozen=True)
 class ContextResult(Result):
-    """docs/context.md describes the fields. Gains are in nats, over the first length on the same targets."""
+    """docs/files.md describes the fields. Gains are in nats, over the first length on the same targets."""
 
     gain: float | None = None
     gain_interval: Interval | None = None

@@ -14,10 +14,10 @@ class Budget:
     """What every run of an experiment shares."""
 
     data: str = option(MISSING, "a prepared corpus", "data", metavar="DATA")
-    arch: str = option("transformer_lm_alibi_tiny")
-    updates: int = option(1000, type=positive)
-    tokens_per_update: int = option(1024, type=positive)
-    lr: float = option(3e-3, "Adam's peak rate")
+    arch: str = option("transformer_lm_alibi_tiny", "the architecture")
+    updates: int = option(1000, "updates for each model", type=positive)
+    tokens_per_update: int = option(1024, "the size of a batch", type=positive)
+    lr: float = option(3e-3, "Adam's peak learning rate")
     user_dir: str = "alibi_plugin"
 
     def training_flags(self, position: str, length: int, seed: int, save_dir: Path, more: Sequence[str]) -> list[str]:
@@ -62,32 +62,38 @@ class Budget:
 
 @dataclass(frozen=True, kw_only=True)
 class CompareOptions(Budget):
-    out: Path = option(help="run the same command again to resume", metavar="DIR")
+    out: Path = option(help="the folder for all runs, where the same command resumes", metavar="DIR")
     positions: list[str] | None = option(
         None,
-        "such as alibi+pointer, alibi+cache, rotary+base=500+yarn; sinusoidal@128 trains that one at 128 "
+        "position methods, such as alibi+pointer, rotary+base=500+yarn, or sinusoidal@128 to train at 128 "
         "(default: alibi,sinusoidal)",
         type=names,
-        metavar="A,B",
+        metavar="NAME,NAME",
     )
     sweep: list[str] | None = option(
         None,
-        "one setting of a sweep, such as 'W=32: --attention-window 32'; repeat it for each (default method: alibi)",
+        "one setting of a sweep, such as 'W=32: --attention-window 32'; repeatable (default method: alibi)",
         action="append",
         type=str,
         metavar="'LABEL: FLAGS'",
     )
-    train_flags: str = option("", "more for fairseq-train, as --train-flags='--dropout 0'", metavar="TEXT")
-    train_length: int = option(64, type=positive, metavar="L")
-    seeds: Sequence[int] = option((1,), type=numbers, metavar="1,2,3")
-    repeat: list[str] | None = option(None, "only these --positions get more than one seed", type=names, metavar="A,B")
-    split: str = option(DEFAULT_SPLIT)
-    lengths: list[int] | None = option(None, "to score at (default: L to 32L)", type=numbers, metavar="64,256")
+    train_flags: str = option("", "more flags for fairseq-train, as in --train-flags='--dropout 0'", metavar="TEXT")
+    train_length: int = option(64, "the training length", type=positive, metavar="L")
+    seeds: Sequence[int] = option((1,), "train each model once with each seed", type=numbers, metavar="1,2,3")
+    repeat: list[str] | None = option(
+        None, "only these --positions get more than one seed", type=names, metavar="NAME,NAME"
+    )
+    split: str = option(DEFAULT_SPLIT, "the split to score")
+    lengths: list[int] | None = option(None, "window lengths (default: L to 32L)", type=numbers, metavar="64,256")
     first_tokens: int | None = option(None, "score only the split's first N tokens at --lengths", type=positive)
-    sliding_lengths: list[int] | None = option(None, "at stride 1 (default: L to 4L)", type=numbers, metavar="64,256")
-    sliding_tokens: int = option(20_000, "at stride 1; 0 for none")
+    sliding_lengths: list[int] | None = option(
+        None, "window lengths at stride 1 (default: L to 4L)", type=numbers, metavar="64,256"
+    )
+    sliding_tokens: int = option(20_000, "tokens to score at stride 1; 0 for none")
     context: bool = option(False, "also run `alibi-lm context` on each model, at --lengths")
-    context_targets: int | None = option(None, f"its --targets (default: {DEFAULT_TARGETS})", type=positive)
+    context_targets: int | None = option(
+        None, f"the --targets of --context (default: {DEFAULT_TARGETS})", type=positive
+    )
     no_cost: bool = option(False, "skip measuring speed and memory, which needs an idle machine")
     jobs: int = option(1, "runs side by side, sharing the cores", type=positive)
 

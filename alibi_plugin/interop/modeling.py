@@ -220,7 +220,7 @@ class AlibiModel(AlibiPreTrainedModel):
             raise UserError("this model's rotation can't start again within a row; pad the examples instead of packing")
         if layout.is_packed or recomputes:
             if given is not None or (use_cache and layout.is_packed):
-                raise UserError("a cache goes with neither packed examples nor gradient checkpointing; drop the cache")
+                raise UserError("a KV cache goes with neither packed examples nor gradient checkpointing; drop it")
             return None
         if given is None and (self.config.use_cache and not trains if use_cache is None else use_cache):
             return AlibiCache(self.decoder.num_layers, len(layout.real))
@@ -351,7 +351,7 @@ def _check_padding(visible: Tensor, state: DecodingState | None) -> None:
     if state and state.length:
         hidden = ~visible[:, : state.length]
         if (hidden if state.padding is None else hidden & ~state.padding.to(hidden.device)).any():
-            raise UserError("attention_mask hides tokens that the cache has already read; start a new cache")
+            raise UserError("attention_mask hides tokens that the KV cache has already read; start a new cache")
 
 
 def _latest(starts: Tensor, columns: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import Checkpoint, save_weights
-from alibi_plugin.checkpoints.reading import was_trained
+from alibi_plugin.checkpoints.record import was_trained
 from alibi_plugin.data.corpus import MANIFEST, first_shard, read_split
 from alibi_plugin.errors import UserError, check_fairseq
 from alibi_plugin.evaluation.results import Result, read_results

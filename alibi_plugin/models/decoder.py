@@ -92,7 +92,7 @@ class AlibiDecoder(Transformer, FairseqIncrementalDecoder):
     def output_layer(self, features: Tensor) -> Tensor:
         """Logits. An adaptive softmax has none, and leaves its features to `get_normalized_probs`."""
         if self.copy_heads:
-            raise UserError("a pointer or cache needs the tokens as well as the features; call the model on the tokens")
+            raise UserError("a pointer or neural cache needs the tokens too; call the model on the tokens")
         return project(self.output_projection, features) if self.adaptive_softmax is None else features
 
     def get_normalized_probs(self, net_output: Any, log_probs: bool, sample: Any = None) -> Tensor:

@@ -73,8 +73,8 @@ class NetworkConfig:
     decoder_ffn_embed_dim: int = setting(2048, formats=_PLAIN)
     decoder_attention_heads: int = setting(8, formats=_PLAIN)
     kv_heads: int | None = setting(None, "key and value heads, each for a group of heads", formats=_PLAIN)
-    head_size: int | None = setting(None, "of each attention head (default: the width ÷ the heads)")
-    activation_fn: str = setting("relu", f"of the feed-forward blocks: {', '.join(ACTIVATIONS)}", formats=_PLAIN)
+    head_size: int | None = setting(None, "the size of each attention head (default: the width ÷ the heads)")
+    activation_fn: str = setting("relu", f"the feed-forward activation: {', '.join(ACTIVATIONS)}", formats=_PLAIN)
     norm: str = setting("layer", f"kind of normalisation: {', '.join(NORMS)}")
     norm_epsilon: float = setting(NORM_EPSILON, "added to the variance in each normalisation", formats=_PLAIN)
     clip_qkv: float | None = setting(None, "clamp queries, keys and values to ± this, as some MPT models do")
@@ -85,7 +85,9 @@ class NetworkConfig:
     position_options: str | None = setting(None, "the method's own settings, as key=value,…", renews=_METHOD_WEIGHTS)
     alibi_slopes: str | None = setting(None, "one slope for each head, as in 0.5,0.25", renews=_METHOD_WEIGHTS)
     alibi_trainable_slopes: bool = setting(False, "learn the slopes", renews=_METHOD_WEIGHTS)
-    attention_window: str | int | None = setting(None, "tokens that each sees (0: all), or a pattern: 512/512/0")
+    attention_window: str | int | None = setting(
+        None, "how many tokens each token sees (0: all), or a pattern: 512/512/0"
+    )
     attention_backend: str = setting(DEFAULT_BACKEND, f"one of {', '.join(backend_names())}", role=Role.SPEED)
 
     layer_slopes: bool = setting(False, "learn ALiBi's slopes for each layer", in_name=True, renews=_METHOD_WEIGHTS)
@@ -97,7 +99,9 @@ class NetworkConfig:
     scalable_softmax: bool = setting(False, "multiply scores by s × ln(keys)", in_name=True, renews=r"\.scalable_soft")
     pointer: bool = setting(False, "add a head that copies tokens from the context", in_name=True, renews=r"^pointer\.")
     gated_ffn: bool = setting(False, "gated feed-forward blocks (SwiGLU with silu)", in_name=True, adds=r"\.fc_gated\.")
-    document_mask: bool = setting(False, "see only the own document; needs prepare --mark-documents", in_name=True)
+    document_mask: bool = setting(
+        False, "each token sees only its document; needs prepare --mark-documents", in_name=True
+    )
 
     decoder_input_dim: int | None = setting(None, "input embedding width (default: the model's)", formats=_PLAIN)
     decoder_output_dim: int | None = setting(None, "output embedding width (default: the model's)", formats=_PLAIN)

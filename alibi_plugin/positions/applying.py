@@ -28,7 +28,7 @@ def shared_bias(method: Position, keys: int, like: Tensor) -> DistanceBias | Non
     source = f"{_name(method)}.bias"
     bias = DistanceBias(bias) if isinstance(bias, Tensor) else bias
     if not isinstance(bias, DistanceBias) or bias.multiplier is not None:
-        raise UserError(f"{source} must return a table or None; other biases come from a layer's part (`for_layer`)")
+        raise UserError(f"{source} must return a table or None; other biases come from a LayerPosition (`for_layer`)")
     return _checked_table(bias, source, method.settings.heads, keys)
 
 

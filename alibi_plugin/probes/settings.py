@@ -15,8 +15,8 @@ FORMAT_VERSION = 1  # of the JSON files
 MAX_INSPECTED = 4096  # tokens in a window of `inspect`, since it measures full attention matrices
 
 _count = partial(option, type=positive)
-_numbers = partial(option, type=numbers, metavar="I,J")
-_names = partial(option, type=names, metavar="A,B")
+_numbers = partial(option, type=numbers, metavar="N,N")
+_names = partial(option, type=names, metavar="NAME,NAME")
 
 
 class Default:
@@ -128,9 +128,11 @@ class PositionBiasSettings(ProbeSettings):
     data_type: str = option("gaussian", None, "--data-type", "--data_type", choices=("gaussian", "fixed"))
     eps: float = option(Default(0.75), "noise of gaussian items")
     lamb: float = option(Default(0.75), "shared offset of fixed items")
-    scale: str = option("paper", "of the vectors: the paper's 1/√D, or its code's 1/D", choices=("paper", "code"))
+    scale: str = option(
+        "paper", "of the vectors: the paper's 1/√width, or its code's 1/width", choices=("paper", "code")
+    )
     train_bias: bool = option(False, "train only on queries about the --index slots", "--train-bias", "--train_bias")
-    index: Sequence[int] = option(Default([0]), "slots from 0, or -1 for the last", type=slots, metavar="I,J")
+    index: Sequence[int] = option(Default([0]), "slots from 0, or -1 for the last", type=slots, metavar="N,N")
     classes: int = _count(2048)
     labels: int = _count(Default(8, paper=32))
     features: int = _count(Default(32, paper=64), "width")
@@ -192,8 +194,8 @@ class BayesSettings(ProbeSettings):
     symbols: int = _count(Default(20, hmm_small=3, hmm_paper=5))
     repeats: bool = option(False, "bijection: draw keys with replacement")
     states: int = _count(Default(3, hmm_paper=5), "of the HMM")
-    stickiness: float = option(Default(0.0), "hmm: extra chance of staying in a state, as in 0.9", metavar="P")
-    floor: float = option(Default(0.05), "hmm: the least probability, in hundredths", metavar="P")
+    stickiness: float = option(Default(0.0), "hmm: extra chance of staying in a state, as in 0.9", metavar="SHARE")
+    floor: float = option(Default(0.05), "hmm: the least probability, in hundredths", metavar="SHARE")
     layers: int = _count(Default(1, bijection_paper=6, hmm_small=3, hmm_paper=9))
     width: int = _count(Default(64, bijection_paper=192, hmm_small=32, hmm_paper=256))
     heads: int = _count(Default(2, bijection_paper=6, hmm_small=4, hmm_paper=8))

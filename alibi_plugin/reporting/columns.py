@@ -24,7 +24,7 @@ def _explain_missing_intervals(results: Sequence[Result]) -> None:
 def warn_of_notes(results: Sequence[Result]) -> None:
     for text in dict.fromkeys(result.cache["chosen_on"] for result in results if result.cache):
         if text:
-            logger.info("the cache's sharpness and share were chosen on %s", text)
+            logger.info("the neural cache's sharpness and share were chosen on %s", text)
     for note in dict.fromkeys(result.note for result in results if result.note):
         logger.warning("%s", note)
 

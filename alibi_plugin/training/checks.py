@@ -17,7 +17,7 @@ from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEn
 from fairseq.logging import metrics
 
 from alibi_plugin.checkpoints.checkpoint import upstream_position
-from alibi_plugin.checkpoints.reading import settings
+from alibi_plugin.checkpoints.record import settings
 from alibi_plugin.compat.flags import RANGES, enforce
 from alibi_plugin.compat.parsing import our_architecture_for
 from alibi_plugin.devices import check_gpus

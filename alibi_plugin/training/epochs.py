@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from fairseq.data import TokenBlockDataset, data_utils, iterators, plasma_utils
 
-from alibi_plugin.checkpoints.reading import settings
+from alibi_plugin.checkpoints.record import settings
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError
 

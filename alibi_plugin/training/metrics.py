@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from alibi_plugin.checkpoints.reading import RunRecord
+from alibi_plugin.checkpoints.record import RunRecord
 from alibi_plugin.files import write_bytes, writing
 from alibi_plugin.training.sizes import parameters_of
 

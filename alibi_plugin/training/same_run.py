@@ -9,9 +9,16 @@ from typing import Any
 
 from fairseq.models import ARCH_MODEL_REGISTRY
 
-from alibi_plugin.checkpoints import reading
 from alibi_plugin.checkpoints.checkpoint import model_flags, recorded_flags, saved_flags
-from alibi_plugin.checkpoints.reading import State, settings
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import (
+    State,
+    check_not_from_fork,
+    check_vocabulary,
+    run_record,
+    saved_cfg,
+    settings,
+)
 from alibi_plugin.errors import UserError
 from alibi_plugin.network import NetworkConfig
 from alibi_plugin.network.config import ARCHITECTURE, CHANGEABLE, Role, settings_with
@@ -33,11 +40,11 @@ class SavedRun:
     def __init__(self, path: Path, vocabulary: Vocabulary, state: State | None = None) -> None:
         self.path = path
         self.symbols = vocabulary.symbols
-        self.state = state or reading.read_checkpoint(path, verify=False)
-        reading.check_not_from_fork(self.state, path)
-        reading.check_vocabulary(self.state, path, vocabulary)
-        self.cfg = reading.saved_cfg(self.state)
-        self.record = reading.run_record(self.state)
+        self.state = state or read_checkpoint(path, verify=False)
+        check_not_from_fork(self.state, path)
+        check_vocabulary(self.state, path, vocabulary)
+        self.cfg = saved_cfg(self.state)
+        self.record = run_record(self.state)
 
     @cached_property
     def network(self) -> NetworkConfig:

@@ -14,7 +14,8 @@ import torch
 from fairseq import checkpoint_utils
 from fairseq.file_io import PathManager
 
-from alibi_plugin.checkpoints.reading import read_checkpoint, run_record, updates_of
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import run_record, updates_of
 from alibi_plugin.compat.patching import Overlay, expect, replaced
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import ASIDE, LOCK, aside_of, only_writer, sync, writing, written_aside

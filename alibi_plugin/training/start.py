@@ -9,13 +9,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from alibi_plugin.checkpoints.reading import (
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import (
     RESETS,
     Origin,
     RunRecord,
     State,
     named_origin,
-    read_checkpoint,
     run_record,
     saved_cfg,
     settings,

@@ -13,7 +13,7 @@ from fairseq.data import ConcatDataset, MonolingualDataset, NestedDictionaryData
 from fairseq.data.indexed_dataset import infer_dataset_impl
 from fairseq.tasks.language_modeling import LanguageModelingConfig, LanguageModelingTask
 
-from alibi_plugin.checkpoints.reading import make_record
+from alibi_plugin.checkpoints.record import make_record
 from alibi_plugin.compat.eval_lm import loader_of_every_token
 from alibi_plugin.compat.flags import TRANSFORMERS
 from alibi_plugin.compat.generating import continue_prompts

@@ -10,7 +10,7 @@ from fairseq import checkpoint_utils
 from fairseq.logging import metrics
 from fairseq.trainer import Trainer
 
-from alibi_plugin.checkpoints.reading import make_record
+from alibi_plugin.checkpoints.record import make_record
 from alibi_plugin.compat.patching import expect
 from alibi_plugin.errors import UserError, first_line, out_of_memory_advice
 from alibi_plugin.names import without_local_paths

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from alibi_plugin.checkpoints.checkpoint import network_with
-from alibi_plugin.checkpoints.reading import settings
+from alibi_plugin.checkpoints.record import settings
 from alibi_plugin.data.corpus import read_ids
 from alibi_plugin.devices import Ranks
 from alibi_plugin.errors import UserError, out_of_memory_advice

@@ -14,7 +14,7 @@ from helpers import (
     ADAPTIVE,
     ROOT,
     SHARED,
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     altered,
     assert_same_weights,
@@ -24,7 +24,7 @@ from helpers import (
     needs_shared,
     refusal,
     run,
-    stock_preprocess,
+    upstream_preprocess,
     weights,
 )
 from omegaconf import OmegaConf
@@ -60,12 +60,12 @@ def test_all_eight_of_the_authors_figures():
 def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsys):
     original, data, converted = AUTHORS / "checkpoint.pt", tmp_path / "data", tmp_path / "converted.pt"
     text = AUTHORS / "valid.txt"
-    stock_preprocess("--trainpref", text, "--validpref", text, "--srcdict", AUTHORS / "dict.txt", "--destdir", data)
+    upstream_preprocess("--trainpref", text, "--validpref", text, "--srcdict", AUTHORS / "dict.txt", "--destdir", data)
     assert "pass --position alibi" in refusal(capsys, "eval", data, "--path", original)
     with pytest.raises(UserError, match="alibi-lm convert"):
         fairseq_eval_lm(data, original, "--tokens-per-sample 32")
-    (as_stock,) = evaluate(tmp_path, data, "--path", original, "--position sinusoidal --lengths 32")
-    assert as_stock["perplexity"] == pytest.approx(65.39, abs=0.006)
+    (as_upstream,) = evaluate(tmp_path, data, "--path", original, "--position sinusoidal --lengths 32")
+    assert as_upstream["perplexity"] == pytest.approx(65.39, abs=0.006)
 
     alibi_lm("convert --position alibi --path", original, "--out", converted)
     assert "already exists" in refusal(capsys, "convert --position alibi --path", original, "--out", converted)
@@ -88,27 +88,27 @@ def test_the_authors_checkpoint_is_never_guessed_at_and_converts(tmp_path, capsy
 
 @pytest.mark.slow
 def test_a_checkpoint_with_the_authors_key_asks_for_its_position(corpus, trained, tmp_path, capsys):
-    stock = trained(STOCK_WIDTHS, arch="transformer_lm")
-    marked = altered(stock, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024))
+    upstream = trained(UPSTREAM_WIDTHS, arch="transformer_lm")
+    marked = altered(upstream, tmp_path / "marked.pt", lambda state: state["cfg"]["model"].update(max_tokens=1024))
     assert "pass --position alibi" in refusal(capsys, "eval", corpus, "--path", marked)
     assert evaluate(tmp_path, corpus, "--path", marked, "--position alibi --lengths 16")[0]["position"] == "alibi"
     rows = evaluate(
-        tmp_path, corpus, "--path", marked, stock, trained("--position none"), "--position alibi --lengths 16"
+        tmp_path, corpus, "--path", marked, upstream, trained("--position none"), "--position alibi --lengths 16"
     )
     assert [row["position"] for row in rows] == ["alibi", "sinusoidal", "none"]
-    assert "with sinusoidal positions" in refusal(capsys, "eval", corpus, "--path", stock, "--position alibi")
+    assert "with sinusoidal positions" in refusal(capsys, "eval", corpus, "--path", upstream, "--position alibi")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "flags", "position"),
     [
-        ("transformer_lm", STOCK_WIDTHS, "sinusoidal"),  # post-norm
+        ("transformer_lm", UPSTREAM_WIDTHS, "sinusoidal"),  # post-norm
         ("transformer_lm_gpt", "--decoder-learned-pos", "learned"),
         ("transformer_lm_big", "--no-token-positional-embeddings", "none"),
     ],
 )
-def test_stock_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arch, flags, position):
+def test_upstream_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arch, flags, position):
     checkpoint = trained(flags, arch=arch)
     (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths 16 --stride 5")
     assert row["position"] == position
@@ -117,7 +117,7 @@ def test_stock_checkpoints_score_as_what_they_are(corpus, trained, tmp_path, arc
     )
 
 
-def test_a_flag_that_stock_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, trained, tmp_path):
+def test_a_flag_that_upstream_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, trained, tmp_path):
     plain = trained("--decoder-learned-pos", arch="transformer_lm_gpt")
     flagged = altered(plain, tmp_path / "flagged.pt", lambda state: state["cfg"]["model"].update(scale_fc=True))
     first, second = evaluate(tmp_path, corpus, "--path", plain, flagged, "--lengths 16")
@@ -126,7 +126,7 @@ def test_a_flag_that_stock_fairseq_ignored_is_ignored_in_its_checkpoint(corpus, 
 
 @pytest.mark.slow
 def test_eval_equals_fairseq_with_no_plugin_loaded_at_a_longer_length(corpus, trained, tmp_path):
-    checkpoint = trained(STOCK_WIDTHS, arch="transformer_lm")
+    checkpoint = trained(UPSTREAM_WIDTHS, arch="transformer_lm")
     flags = (
         "--gen-subset valid --tokens-per-sample 50 --context-window 43 --model-overrides {'max_target_positions':50}"
     )
@@ -144,10 +144,10 @@ def test_old_checkpoints_with_namespaces_meters_and_configs_load(corpus, trained
         )
         state["extra_state"]["train_meters"] = {"loss": AverageMeter()}
 
-    stock = trained(STOCK_WIDTHS, arch="transformer_lm")
-    flat = altered(stock, tmp_path / "flat.pt", as_flat_arguments)
-    pickled = altered(stock, tmp_path / "config.pt", lambda state: state.update(cfg=OmegaConf.create(state["cfg"])))
-    rows = evaluate(tmp_path, corpus, "--path", stock, flat, pickled, "--lengths 16")
+    upstream = trained(UPSTREAM_WIDTHS, arch="transformer_lm")
+    flat = altered(upstream, tmp_path / "flat.pt", as_flat_arguments)
+    pickled = altered(upstream, tmp_path / "config.pt", lambda state: state.update(cfg=OmegaConf.create(state["cfg"])))
+    rows = evaluate(tmp_path, corpus, "--path", upstream, flat, pickled, "--lengths 16")
     assert rows[0]["nll"] == rows[1]["nll"] == rows[2]["nll"]
     assert fairseq_eval_lm(corpus, flat, "--tokens-per-sample 16") == pytest.approx(rows[0]["perplexity"], rel=1e-5)
 
@@ -290,7 +290,7 @@ def test_without_fairseq_our_checkpoints_convert_and_the_others_ask_for_it(corpu
     ours = [adaptive, not_zipped(adaptive, tmp_path / "plain.pt"), FORMAT_1 / "checkpoint.pt", FORMAT_1 / "runs/t5.pt"]
     metered = altered(adaptive, tmp_path / "metered.pt", lambda state: state.update(meter=AverageMeter()))
     (tmp_path / "script.py").write_text(WITHOUT_FAIRSEQ)
-    printed = run("python", "script.py", *ours, metered, trained(STOCK_WIDTHS, arch="transformer_lm"), cwd=tmp_path)
+    printed = run("python", "script.py", *ours, metered, trained(UPSTREAM_WIDTHS, arch="transformer_lm"), cwd=tmp_path)
     assert [line[-1] for line in printed.splitlines() if line.startswith("status")] == list("00001110"), printed
     assert printed.count("needs fairseq, which is not installed") == 3 and "needed only to train" in printed
     for converted in (tmp_path / "0.pt", tmp_path / "1.pt"):

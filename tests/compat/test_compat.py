@@ -15,7 +15,7 @@ from fairseq.sequence_scorer import SequenceScorer
 from fairseq_cli import generate
 from helpers import (
     ADAPTIVE,
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     altered,
     assert_same_weights,
@@ -26,8 +26,8 @@ from helpers import (
     parsed,
     refusal,
     small_model,
-    stock_preprocess,
-    stock_twin,
+    upstream_preprocess,
+    upstream_twin,
     weights,
     words_of,
 )
@@ -80,10 +80,10 @@ def test_eval_lm_scores_every_token_at_any_length(corpus, trained, scored_batche
 def test_the_context_is_right_with_several_workers_and_counts_towards_the_batch(
     corpus, trained, tmp_path, scored_batches
 ):
-    stock = fairseq_eval_lm(
+    upstream = fairseq_eval_lm(
         corpus, trained(), "--tokens-per-sample 16 --context-window 14 --num-workers 2 --max-tokens 64"
     )
-    assert stock == pytest.approx(
+    assert upstream == pytest.approx(
         evaluate(tmp_path, corpus, "--path", trained(), "--stride 2")[0]["perplexity"], rel=1e-5
     )
     assert max(math.prod(shape) for shape, _ in scored_batches) <= 64
@@ -110,13 +110,13 @@ def test_eval_lm_refuses(corpus, trained, flags, message):
 
 def test_eval_lms_default_window_is_long_only_for_alibi(corpus, trained):
     assert fairseq_eval_lm(corpus, trained()) == fairseq_eval_lm(corpus, trained(), "--tokens-per-sample 1024")
-    stock = trained(STOCK_WIDTHS, arch="transformer_lm")
-    assert fairseq_eval_lm(corpus, stock) == fairseq_eval_lm(corpus, stock, "--tokens-per-sample 16")
+    upstream = trained(UPSTREAM_WIDTHS, arch="transformer_lm")
+    assert fairseq_eval_lm(corpus, upstream) == fairseq_eval_lm(corpus, upstream, "--tokens-per-sample 16")
 
 
 @pytest.mark.parametrize("flags", ["--tokens-per-sample 17", "--tokens-per-sample 16 --sample-break-mode eos"])
 def test_a_model_with_a_length_limit_never_scores_part_of_a_split(corpus, trained, flags):
-    for checkpoint in (trained("--position learned"), trained(STOCK_WIDTHS, arch="transformer_lm")):
+    for checkpoint in (trained("--position learned"), trained(UPSTREAM_WIDTHS, arch="transformer_lm")):
         with pytest.raises(UserError, match="this model takes 16 tokens"):
             fairseq_eval_lm(corpus, checkpoint, flags)
 
@@ -158,7 +158,9 @@ def test_data_that_does_not_match_its_index_is_refused(own_corpus, trained, caps
 @pytest.mark.parametrize(("text", "message"), [("w1 <pad> w2\n", "has the word <pad>"), ("", "has no tokens")])
 def test_what_fairseq_preprocess_lets_through_is_refused(corpus, trained, tmp_path, capsys, text, message):
     (tmp_path / "text").write_text(text)
-    stock_preprocess("--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data")
+    upstream_preprocess(
+        "--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data"
+    )
     assert message in refusal(capsys, "eval", tmp_path / "data", "--path", trained())
     with pytest.raises(UserError, match=message):
         fairseq_eval_lm(tmp_path / "data", trained())
@@ -316,9 +318,9 @@ def test_fairseq_generate_points_to_interactive(corpus, trained):
 
 
 @pytest.mark.parametrize("flags", [{"min_params_to_wrap": 0}, {"checkpoint_activations": True}, {}])
-def test_fully_sharded_would_wrap_the_same_layers_as_in_stock_fairseq(flags):
+def test_fully_sharded_would_wrap_the_same_layers_as_in_upstream_fairseq(flags):
     wrapped = []
     with enable_wrap(wrapper_cls=lambda module: wrapped.append(module) or module):
         model = small_model(position="sinusoidal", **flags)
-        layers = [*model.decoder.layers, *stock_twin(model, **flags).decoder.layers]
+        layers = [*model.decoder.layers, *upstream_twin(model, **flags).decoder.layers]
     assert wrapped == (layers if flags else [])

@@ -18,7 +18,7 @@ from fairseq.models.transformer_lm import TransformerLanguageModel
 from fairseq_cli import interactive
 from helpers import (
     ADAPTIVE,
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     altered,
     assert_same_weights,
@@ -26,7 +26,7 @@ from helpers import (
     fairseq_train,
     parsed,
     run_fairseq_train,
-    stock_preprocess,
+    upstream_preprocess,
     weights,
     words_of,
 )
@@ -38,9 +38,9 @@ from alibi_plugin.compat.flags import RULES, TRANSFORMERS
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.network.config import DECLARATIONS
 
-STOCK = f"--arch transformer_lm {STOCK_WIDTHS}"
-STOCK_ADAPTIVE = f"{STOCK} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp"
-MODELS = pytest.mark.parametrize("kind", ["", ADAPTIVE, STOCK], ids=["plain", "adaptive", "stock"])
+UPSTREAM = f"--arch transformer_lm {UPSTREAM_WIDTHS}"
+UPSTREAM_ADAPTIVE = f"{UPSTREAM} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp"
+MODELS = pytest.mark.parametrize("kind", ["", ADAPTIVE, UPSTREAM], ids=["plain", "adaptive", "upstream"])
 COMMANDS = {
     "fairseq-eval-lm": (options.get_eval_lm_parser, "--path absent.pt"),
     "fairseq-interactive": (options.get_interactive_generation_parser, "--path absent.pt"),
@@ -220,10 +220,10 @@ def test_a_missing_flag_is_named(corpus, flags, message):
         ("--max-tokens-valid 8", "longer than a whole batch"),
         ("--dataset-impl lazy", "in the mmap format"),
         ("--decoder-layers-to-keep 1", "no model to prune"),
-        (f"{STOCK} --max-target-positions 8", "only 8 fit"),
-        (f"{STOCK} --decoder-attention-heads 5", "must be a multiple"),
-        (f"{STOCK} --adaptive-input --adaptive-input-cutoff 40,20", "must rise"),
-        (f"{STOCK_ADAPTIVE} --criterion label_smoothed_cross_entropy", "label smoothing can't"),
+        (f"{UPSTREAM} --max-target-positions 8", "only 8 fit"),
+        (f"{UPSTREAM} --decoder-attention-heads 5", "must be a multiple"),
+        (f"{UPSTREAM} --adaptive-input --adaptive-input-cutoff 40,20", "must rise"),
+        (f"{UPSTREAM_ADAPTIVE} --criterion label_smoothed_cross_entropy", "label smoothing can't"),
     ],
 )
 def test_training_refuses(corpus, tmp_path, flags, message):
@@ -262,7 +262,7 @@ def test_flags_that_leave_the_perplexity_alone(corpus, trained, kind, flags):
     assert expected == scored(corpus, trained(kind), "--context-window 5", flags)
 
 
-@pytest.mark.parametrize("kind", [ADAPTIVE, STOCK], ids=["ours", "mixed"])
+@pytest.mark.parametrize("kind", [ADAPTIVE, UPSTREAM], ids=["ours", "mixed"])
 def test_an_ensemble_averages_probabilities(corpus, trained, kind):
     members = trained(), trained(kind)
     mixed = sum((-losses(each, corpus)).exp() for each in members) / 2
@@ -298,7 +298,9 @@ def test_remove_bpe_is_refused_for_other_subwords(tmp_path):
 
 def test_complete_doc_scores_each_document_by_itself(corpus, trained, tmp_path):
     (tmp_path / "text").write_text("w1 w2\nw3\n\nw4 w5 w6\n\n\nw7\n")
-    stock_preprocess("--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data")
+    upstream_preprocess(
+        "--validpref", tmp_path / "text", "--srcdict", corpus / "dict.txt", "--destdir", tmp_path / "data"
+    )
     ids, model = read_split(tmp_path / "data", "valid").ids, alibi_plugin.load(trained()).model
     naive = torch.cat([naive_losses(model, document, 16, 16) for document in (ids[:5], ids[6:10], ids[12:])])
     assert perplexity(naive) == scored(tmp_path / "data", trained(), "--sample-break-mode complete_doc")
@@ -315,7 +317,7 @@ def test_a_split_that_is_spread_over_shards_is_refused(texts, corpus, trained, t
 @pytest.mark.parametrize("form", ["raw", "lazy", "cached"])
 def test_other_formats_train_and_score_alike(texts, corpus, tmp_path, form):
     data, splits = tmp_path / "data", ("--trainpref", texts / "train.txt", "--validpref", texts / "valid.txt")
-    stock_preprocess(*splits, "--srcdict", corpus / "dict.txt", "--destdir", data, "--dataset-impl", form)
+    upstream_preprocess(*splits, "--srcdict", corpus / "dict.txt", "--destdir", data, "--dataset-impl", form)
     if form == "raw":
         with pytest.raises(UserError, match=r"valid.None-None; rename it to valid"):
             fairseq_train(data, tmp_path / "run", "--dataset-impl raw")
@@ -352,12 +354,12 @@ def without_first_layer(state):
     state["model"] = {name.replace(".layers.1.", ".layers.0."): value for name, value in kept.items()}
 
 
-@pytest.mark.parametrize("kind", ["", STOCK], ids=["ours", "stock"])
+@pytest.mark.parametrize("kind", ["", UPSTREAM], ids=["ours", "upstream"])
 def test_a_pruned_model_scores_trains_and_resumes(corpus, trained, tmp_path, kind):
     by_hand = altered(trained(kind), tmp_path / "pruned.pt", without_first_layer)
     expected = perplexity(losses(by_hand, corpus))
     assert expected == scored(corpus, trained(kind), "--model-overrides {'decoder_layers_to_keep':'1'}")
-    assert expected == scored(corpus, by_hand)  # which records two layers, as stock fairseq's would
+    assert expected == scored(corpus, by_hand)  # which records two layers, as upstream fairseq's would
     flags = (kind, "--finetune-from-model", trained(kind), "--decoder-layers-to-keep")
     whole = fairseq_train(corpus, tmp_path / "whole", *flags, "1")
     fairseq_train(corpus, tmp_path / "parts", *flags, "1 --max-update 2")
@@ -431,7 +433,7 @@ def test_no_repeat_ngram_size_takes_the_best_word_that_repeats_nothing(corpus, t
         assert ids[place] == next(word for word in ranked if (*ids[place - size + 1 : place], word) not in seen)
 
 
-@pytest.mark.parametrize("kind", ["", ADAPTIVE, STOCK_ADAPTIVE], ids=["plain", "adaptive", "stock adaptive"])
+@pytest.mark.parametrize("kind", ["", ADAPTIVE, UPSTREAM_ADAPTIVE], ids=["plain", "adaptive", "upstream adaptive"])
 @pytest.mark.parametrize(("temperature", "top"), [(0.5, 3), (0.01, 999)])
 def test_sampling_draws_from_the_tempered_distribution(corpus, trained, kind, temperature, top):
     flags = f"--sampling --beam 2 --nbest 2 --min-len 10 --temperature {temperature} --sampling-topk {top}"
@@ -473,7 +475,7 @@ def test_the_penalty_for_unknown_words_spares_the_prompt(corpus, trained):
     assert scores == pytest.approx(log_probs[range(len(ids)), ids].tolist(), abs=2e-4)
 
 
-@pytest.mark.parametrize("kind", ["", STOCK], ids=["ours", "stock"])
+@pytest.mark.parametrize("kind", ["", UPSTREAM], ids=["ours", "upstream"])
 def test_retain_dropout_applies_to_the_named_modules(corpus, trained, kind):
     def scores(flags):
         return continued(corpus, trained(kind), ["w1 w2 w3"], flags)[0][1][:3]
@@ -503,7 +505,7 @@ def test_a_word_that_remove_bpe_printed_is_still_unknown_in_the_next_prompt(tmp_
 )
 def test_interactive_refuses(corpus, trained, prompt, flags, message):
     with pytest.raises(UserError, match=message):
-        continued(corpus, trained(STOCK), [prompt], flags)
+        continued(corpus, trained(UPSTREAM), [prompt], flags)
 
 
 def test_a_checkpoint_suffix_does_not_hide_another_dictionary(corpus, trained, tmp_path):

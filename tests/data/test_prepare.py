@@ -25,8 +25,8 @@ from helpers import (
     fairseq_train,
     needs_shared,
     refusal,
-    stock_preprocess,
     text_of,
+    upstream_preprocess,
     wordpiece_vocabulary,
     words_of,
 )
@@ -68,7 +68,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
         long_line = chain_text(40, 9 + seed).replace("\n", " ")
         (tmp_path / split).write_text(f"{chain_text(60, seed, 70 + seed)}{odd}{long_line}\nlast{seed}", newline="")
     train, valid, test = (tmp_path / split for split in ("train", "valid", "test"))
-    stock_preprocess(
+    upstream_preprocess(
         "--trainpref",
         train,
         "--validpref",
@@ -76,7 +76,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
         "--testpref",
         test,
         "--destdir",
-        tmp_path / "stock",
+        tmp_path / "upstream",
         vocabulary and f"--nwordssrc {vocabulary}",
     )
     alibi_lm(
@@ -92,7 +92,7 @@ def test_files_are_byte_for_byte_those_of_fairseq_preprocess(tmp_path, monkeypat
         tmp_path / "ours",
         vocabulary and f"--vocab-size {vocabulary}",
     )
-    assert_same_files(tmp_path / "stock", tmp_path / "ours")
+    assert_same_files(tmp_path / "upstream", tmp_path / "ours")
 
 
 @pytest.mark.slow
@@ -145,7 +145,7 @@ def test_a_damaged_index_is_refused(corpus, tmp_path, monkeypatch, damage, messa
 @pytest.mark.parametrize("form", ["raw", "lazy"])
 def test_fairseqs_older_formats_give_the_same_ids(texts, corpus, tmp_path, form):
     split = "--validpref", texts / "valid.txt", "--srcdict", corpus / "dict.txt"
-    stock_preprocess(*split, "--destdir", tmp_path / "old", "--dataset-impl", form)
+    upstream_preprocess(*split, "--destdir", tmp_path / "old", "--dataset-impl", form)
     for path in (tmp_path / "old").glob("*.None-None"):
         path.rename(path.with_suffix(""))
     assert read_split(tmp_path / "old", "valid").ids.tolist() == read_split(corpus, "valid").ids.tolist()
@@ -473,10 +473,15 @@ def test_wikitext_has_the_published_counts_and_fairseqs_ids(tmp_path, name, type
     assert {split: counts["tokens"] for split, counts in manifest["splits"].items()} == {
         split: expected[split] for split in list(expected)[len(given) // 2 :]
     }
-    stock_preprocess(
-        "--validpref", source / "wiki.valid.tokens", "--srcdict", source / "dict.txt", "--destdir", tmp_path / "stock"
+    upstream_preprocess(
+        "--validpref",
+        source / "wiki.valid.tokens",
+        "--srcdict",
+        source / "dict.txt",
+        "--destdir",
+        tmp_path / "upstream",
     )
-    assert_same_files(tmp_path / "stock", tmp_path / "ours", ["dict.txt", "valid.bin", "valid.idx"])
+    assert_same_files(tmp_path / "upstream", tmp_path / "ours", ["dict.txt", "valid.bin", "valid.idx"])
 
 
 @needs_shared

@@ -365,8 +365,8 @@ def test_complete_doc_scores_each_document_on_its_own(marked):
     folder, checkpoint, documents = marked
     model = alibi_plugin.load(checkpoint)
     log_probs = [each for document in documents for each in model.score(document).log_probs]
-    stock = fairseq_eval_lm(folder / "out", checkpoint, "--sample-break-mode complete_doc --tokens-per-sample 99")
-    assert stock == pytest.approx(math.exp(-np.mean(log_probs)), rel=1e-5)
+    upstream = fairseq_eval_lm(folder / "out", checkpoint, "--sample-break-mode complete_doc --tokens-per-sample 99")
+    assert upstream == pytest.approx(math.exp(-np.mean(log_probs)), rel=1e-5)
 
 
 @pytest.mark.parametrize(

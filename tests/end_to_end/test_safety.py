@@ -16,7 +16,7 @@ import pytest
 import torch
 from helpers import (
     BIN,
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     assert_same_weights,
     contents,
@@ -131,14 +131,14 @@ def test_an_output_spares_the_users_files_beside_it(corpus, trained, tmp_path, c
 
 
 def test_convert_gives_the_same_model_and_names_a_full_disk(corpus, trained, tmp_path, capsys):
-    stock, new = trained(STOCK_WIDTHS, arch="transformer_lm"), tmp_path / "new.pt"
+    upstream, new = trained(UPSTREAM_WIDTHS, arch="transformer_lm"), tmp_path / "new.pt"
     if Path("/dev/full").exists():
         (tmp_path / "new.pt.alibi.tmp").symlink_to("/dev/full")
-        assert "could not write" in refusal(capsys, "convert --path", stock, "--out", new)
-    alibi_lm("convert --path", stock, "--out", new)
-    assert_same_weights(stock, new)
+        assert "could not write" in refusal(capsys, "convert --path", upstream, "--out", new)
+    alibi_lm("convert --path", upstream, "--out", new)
+    assert_same_weights(upstream, new)
     assert torch.load(new)["cfg"]["model"]["_name"] == "transformer_lm_alibi"
-    old_row, new_row = evaluate(tmp_path, corpus, "--path", stock, new, "--lengths 16")
+    old_row, new_row = evaluate(tmp_path, corpus, "--path", upstream, new, "--lengths 16")
     assert (new_row["position"], new_row["nll"]) == ("sinusoidal", old_row["nll"])
 
 
@@ -215,7 +215,7 @@ def test_results_record_what_they_came_from(corpus, texts, trained, tmp_path, ca
 def test_resuming_as_another_model_is_refused_and_at_another_length_gets_a_warning(
     corpus, trained, tmp_path, caplog, arch
 ):
-    shutil.copyfile(trained(STOCK_WIDTHS, arch=arch), tmp_path / "checkpoint_last.pt")
+    shutil.copyfile(trained(UPSTREAM_WIDTHS, arch=arch), tmp_path / "checkpoint_last.pt")
     for change in (
         "--decoder-attention-heads 4 → 2",
         "--activation-fn relu → gelu",
@@ -223,10 +223,10 @@ def test_resuming_as_another_model_is_refused_and_at_another_length_gets_a_warni
     ):
         name, *_, value = change.split()
         with pytest.raises(UserError, match=f"another run .{change}"):
-            fairseq_train(corpus, tmp_path, STOCK_WIDTHS, name, value.removeprefix("True"), arch=arch)
-    fairseq_train(corpus, tmp_path, STOCK_WIDTHS, "--max-update 31", arch=arch)
+            fairseq_train(corpus, tmp_path, UPSTREAM_WIDTHS, name, value.removeprefix("True"), arch=arch)
+    fairseq_train(corpus, tmp_path, UPSTREAM_WIDTHS, "--max-update 31", arch=arch)
     assert "other settings" not in caplog.text
-    fairseq_train(corpus, tmp_path, STOCK_WIDTHS, "--max-update 32 --tokens-per-sample 8", arch=arch)
+    fairseq_train(corpus, tmp_path, UPSTREAM_WIDTHS, "--max-update 32 --tokens-per-sample 8", arch=arch)
     assert "--tokens-per-sample 16 → 8" in caplog.text
 
 

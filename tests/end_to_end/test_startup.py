@@ -113,10 +113,10 @@ def test_another_fairseq_gets_a_warning_and_no_patch(change):
 @pytest.mark.parametrize(("version", "hook"), [("0.12.3", False), ("0.13.0", False), ("0.13.0", True)])
 def test_a_run_has_every_patch_or_is_refused(corpus, tmp_path, version, hook):
     """Without the hook's wrapper, fairseq imports a user dir's models by itself."""
-    stock = "next(c.cell_contents for c in fairseq.utils.import_user_module.__closure__)"
+    upstream = "next(c.cell_contents for c in fairseq.utils.import_user_module.__closure__)"
     words = train_words(corpus, tmp_path, "--user-dir", ROOT / "alibi_plugin")
     code = f"import sys, fairseq; fairseq.__version__ = {version!r}; sys.argv[1:] = {words!r}"
-    code += "" if hook else f"; fairseq.utils.import_user_module = {stock}"
+    code += "" if hook else f"; fairseq.utils.import_user_module = {upstream}"
     printed = python(f"{code}; from fairseq_cli.train import cli_main; cli_main()", status=int(version == "0.13.0"))
     assert (tmp_path / "metrics.jsonl").exists() == (version == "0.12.3")
     assert version == "0.12.3" or printed.splitlines()[-1].startswith("error: alibi_plugin needs the official fairseq")

@@ -88,9 +88,9 @@ def test_eval_equals_the_naive_loop_and_fairseq_eval_lm(corpus, trained, tmp_pat
     checkpoint, ids = trained(flags), read_split(corpus, "valid").ids
     (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths", length, "--stride", stride)
     naive = perplexity(naive_losses(alibi_plugin.load(checkpoint).model, ids, length, stride))
-    stock = fairseq_eval_lm(corpus, checkpoint, "--tokens-per-sample", length, "--context-window", length - stride)
+    upstream = fairseq_eval_lm(corpus, checkpoint, "--tokens-per-sample", length, "--context-window", length - stride)
     assert row["perplexity"] == pytest.approx(naive, rel=1e-5)
-    assert row["perplexity"] == pytest.approx(stock, rel=1e-5)
+    assert row["perplexity"] == pytest.approx(upstream, rel=1e-5)
     assert (row["tokens"], row["train_length"], row["length"], row["stride"]) == (len(ids), 16, length, stride)
     assert row["nll"] == pytest.approx(math.log(naive), rel=1e-5)
 

@@ -12,7 +12,7 @@ from helpers import (
     parsed,
     random_tokens,
     small_model,
-    stock_twin,
+    upstream_twin,
     weights,
 )
 from torch.testing import assert_close
@@ -41,7 +41,7 @@ OUTPUT_LAYERS = {
     "adaptive": {"adaptive_softmax_cutoff": "16,40"},
     "tied adaptive": TIED_ADAPTIVE,
 }
-STOCK_OPTIONS = OUTPUT_LAYERS | {
+UPSTREAM_OPTIONS = OUTPUT_LAYERS | {
     "post-norm": {"post_norm": True},
     "projections": {"decoder_input_dim": 16, "decoder_output_dim": 24},
     "norms": {"layernorm_embedding": True, "no_decoder_final_norm": True, "no_scale_embedding": True},
@@ -63,25 +63,25 @@ def built(*flags, words=60):
         return tasks.get_task("language_modeling")(cfg.task, dictionary(words)).build_model(cfg.model)
 
 
-@pytest.mark.parametrize("flags", STOCK_OPTIONS.values(), ids=STOCK_OPTIONS)
-def test_baselines_give_stock_logits_and_weights_move_both_ways(flags):
+@pytest.mark.parametrize("flags", UPSTREAM_OPTIONS.values(), ids=UPSTREAM_OPTIONS)
+def test_baselines_give_upstream_logits_and_weights_move_both_ways(flags):
     model = small_model(**{"position": "sinusoidal"} | flags)
-    stock, tokens = stock_twin(model), random_tokens(3, 150)
+    upstream, tokens = upstream_twin(model), random_tokens(3, 150)
     tokens[0, :9] = tokens[1, 100:] = PAD
     real = tokens != PAD
-    # Stock fairseq gives NaN for a row that starts with padding, so it gets that row without.
-    assert_close(log_probs(model, tokens)[1:][real[1:]], log_probs(stock, tokens[1:])[real[1:]], atol=2e-4, rtol=0)
-    assert_close(log_probs(model, tokens)[:1, 9:], log_probs(stock, tokens[:1, 9:]), atol=2e-4, rtol=0)
-    model.load_state_dict(stock.state_dict(), strict=True)
+    # Upstream fairseq gives NaN for a row that starts with padding, so it gets that row without.
+    assert_close(log_probs(model, tokens)[1:][real[1:]], log_probs(upstream, tokens[1:])[real[1:]], atol=2e-4, rtol=0)
+    assert_close(log_probs(model, tokens)[:1, 9:], log_probs(upstream, tokens[:1, 9:]), atol=2e-4, rtol=0)
+    model.load_state_dict(upstream.state_dict(), strict=True)
 
 
-def test_alibi_is_the_stock_model_with_the_papers_matrix_as_its_mask():
+def test_alibi_is_the_upstream_model_with_the_papers_matrix_as_its_mask():
     model, tokens = small_model(), random_tokens(1, 600)
-    stock = stock_twin(small_model(position="none"))
+    upstream = upstream_twin(small_model(position="none"))
     distance = torch.arange(600)[:, None] - torch.arange(600)
     bias = -torch.tensor([1 / 4, 1 / 16, 1 / 64, 1 / 256])[:, None, None] * distance
-    stock.decoder.buffered_future_mask = lambda _: bias.masked_fill(distance < 0, -torch.inf)
-    assert_close(model(tokens)[0], stock(tokens)[0], atol=2e-4, rtol=0)
+    upstream.decoder.buffered_future_mask = lambda _: bias.masked_fill(distance < 0, -torch.inf)
+    assert_close(model(tokens)[0], upstream(tokens)[0], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("position", METHODS)
@@ -185,12 +185,12 @@ def test_parameter_counts(arch, words, millions):
 
 
 @pytest.mark.slow
-def test_wiki103_has_the_stock_architectures_settings_and_shapes():
-    ours, stock = (built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103"))
-    assert {n: p.shape for n, p in ours.named_parameters()} == {n: p.shape for n, p in stock.named_parameters()}
+def test_wiki103_has_the_upstream_architectures_settings_and_shapes():
+    ours, upstream = (built(f"--arch transformer_lm_{arch}", words=61_000) for arch in ("alibi_wiki103", "wiki103"))
+    assert {n: p.shape for n, p in ours.named_parameters()} == {n: p.shape for n, p in upstream.named_parameters()}
     flags = ours.decoder.config.canonical()
-    shared = (flags.keys() & stock.decoder.args.keys()) - {"max_target_positions"}
-    assert {name: flags[name] for name in shared} == {name: stock.decoder.args[name] for name in shared}
+    shared = (flags.keys() & upstream.decoder.args.keys()) - {"max_target_positions"}
+    assert {name: flags[name] for name in shared} == {name: upstream.decoder.args[name] for name in shared}
     assert {"dropout", "adaptive_softmax_cutoff", "no_decoder_final_norm"} < shared
 
 
@@ -270,7 +270,7 @@ def test_unsupported_and_conflicting_flags_are_refused_by_name(flags, message):
         "--kv-heads 2 --qk-norm --key-shift --norm rms --gated-ffn --activation-fn silu --offload-activations",
     ],
 )
-def test_stock_options_train(corpus, tmp_path, flags):
+def test_upstream_options_train(corpus, tmp_path, flags):
     early = weights(fairseq_train(corpus, tmp_path, flags, "--max-update 1"))
     late = weights(fairseq_train(corpus, tmp_path, flags, "--max-update 8"))
     assert all(value.isfinite().all() for value in late.values())

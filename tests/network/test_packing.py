@@ -114,8 +114,8 @@ def test_both_scorers_mask_documents(masked, tmp_path):
     model = alibi_plugin.load(checkpoint)
     scores = [model.score(path.read_text() + "\n") for path in (masked / "valid").iterdir()]
     separate = perplexity(-torch.tensor([each for score in scores for each in score.log_probs]))
-    stock = fairseq_eval_lm(masked / "data", checkpoint, "--tokens-per-sample 1000")
-    assert [packed, from_text, stock] == pytest.approx([separate] * 3, rel=1e-5)
+    upstream = fairseq_eval_lm(masked / "data", checkpoint, "--tokens-per-sample 1000")
+    assert [packed, from_text, upstream] == pytest.approx([separate] * 3, rel=1e-5)
 
 
 @pytest.mark.slow

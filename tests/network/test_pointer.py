@@ -154,20 +154,20 @@ def test_features_alone_are_refused_as_they_would_bypass_the_pointer():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", f"{ADAPTIVE} --criterion fused_cross_entropy --fp16"], ids=["plain", "adaptive"])
-def test_stock_eval_lm_and_ours_score_the_mixture_beyond_the_training_length(corpus, trained, tmp_path, flags):
+def test_upstream_eval_lm_and_ours_score_the_mixture_beyond_the_training_length(corpus, trained, tmp_path, flags):
     checkpoint = trained(f"--pointer {flags}")
     assert weights(checkpoint)["decoder.pointer.log_sharpness"] != 0
     (row,) = evaluate(tmp_path, corpus, "--path", checkpoint, "--lengths 64 --stride 40")
     naive = naive_losses(alibi_plugin.load(checkpoint).model, read_split(corpus, "valid").ids, 64, 40)
     window = "--tokens-per-sample 64 --context-window 24"
-    stock = [
+    upstream = [
         fairseq_eval_lm(corpus, checkpoint, window, more) for more in ("", "--model-overrides {'tokens_per_sample':64}")
     ]
-    assert [row["perplexity"], *stock] == pytest.approx([math.exp(naive.mean())] * 3, rel=1e-5)
+    assert [row["perplexity"], *upstream] == pytest.approx([math.exp(naive.mean())] * 3, rel=1e-5)
     assert row["variant"] == "alibi+pointer"
 
 
-def test_stock_generation_uses_the_pointer(corpus, trained):
+def test_upstream_generation_uses_the_pointer(corpus, trained):
     from fairseq.models.transformer_lm import TransformerLanguageModel
 
     checkpoint, prompt = trained("--pointer "), "w1 w5 w9 w1 w5"

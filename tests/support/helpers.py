@@ -52,7 +52,7 @@ ADAPTIVE = (
     "--adaptive-input --adaptive-input-cutoff 16,40 --adaptive-softmax-cutoff 16,40 --adaptive-input-factor 2 "
     "--adaptive-softmax-factor 2 --tie-adaptive-weights --tie-adaptive-proj --criterion fused_cross_entropy"
 )
-STOCK_WIDTHS = "--decoder-input-dim 32 --decoder-output-dim 32"
+UPSTREAM_WIDTHS = "--decoder-input-dim 32 --decoder-output-dim 32"
 BINARIES = ["dict.txt", *(f"{split}.{kind}" for split in ("train", "valid", "test") for kind in ("bin", "idx"))]
 WRAPPED = (
     "It was late in the autumn when the two travellers came down from the\n"
@@ -208,7 +208,7 @@ def altered(checkpoint, path, change):
     return path
 
 
-def stock_twin(model, **more):
+def upstream_twin(model, **more):
     config = model.decoder.config
     flags = (
         vars(AlibiFlags(tpu=False))
@@ -220,12 +220,12 @@ def stock_twin(model, **more):
         }
     )
     task = SimpleNamespace(source_dictionary=dictionary(), target_dictionary=dictionary())
-    stock = TransformerLanguageModel.build_model(Namespace(**flags | more), task)
-    stock.load_state_dict(model.state_dict(), strict=True)
-    return stock.eval()
+    upstream = TransformerLanguageModel.build_model(Namespace(**flags | more), task)
+    upstream.load_state_dict(model.state_dict(), strict=True)
+    return upstream.eval()
 
 
-def stock_preprocess(*flags):
+def upstream_preprocess(*flags):
     preprocess.main(options.get_preprocessing_parser().parse_args(words_of("--only-source", *flags)))
 
 

@@ -11,7 +11,7 @@ import transformers
 from helpers import TRAIN_LENGTH, WRAPPED, chain_text
 
 from alibi_plugin.checkpoints.checkpoint import recorded_flags
-from alibi_plugin.checkpoints.reading import make_record
+from alibi_plugin.checkpoints.record import make_record
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.options import SPECIALS
 from alibi_plugin.text.tokenizers import HuggingFace, Moses, SentencePiece, Tokenizer, WordPiece, train_sentencepiece

@@ -5,7 +5,7 @@ from copy import deepcopy
 
 import pytest
 import torch
-from helpers import ADAPTIVE, STOCK_WIDTHS, assert_same_weights, fairseq_train, random_tokens, small_model, weights
+from helpers import ADAPTIVE, UPSTREAM_WIDTHS, assert_same_weights, fairseq_train, random_tokens, small_model, weights
 from torch.testing import assert_close
 
 from alibi_plugin import UserError
@@ -51,7 +51,7 @@ def test_on_a_cpu_it_multiplies_in_float32():
 
 
 @pytest.mark.parametrize(
-    "flags", ["", "--bf16", "--fp16 --fp16-init-scale 1", "--amp", ADAPTIVE, f"--arch transformer_lm {STOCK_WIDTHS}"]
+    "flags", ["", "--bf16", "--fp16 --fp16-init-scale 1", "--amp", ADAPTIVE, f"--arch transformer_lm {UPSTREAM_WIDTHS}"]
 )
 def test_a_longer_run_branches_exactly_from_before_the_decay(corpus, tmp_path, flags):
     whole = fairseq_train(corpus, tmp_path / "whole", MUON, flags, "--max-update 10")

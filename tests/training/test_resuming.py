@@ -23,7 +23,8 @@ from helpers import (
     weights,
 )
 
-from alibi_plugin.checkpoints.reading import read_checkpoint, run_record
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import run_record
 
 RUNS = int(os.environ.get("ALIBI_TEST_RUNS", 12))
 # A run takes the choice of its number from each, after a shuffle, so a dozen runs have every choice.

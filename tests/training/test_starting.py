@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from helpers import (
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     altered,
     assert_same_weights,
@@ -26,7 +26,8 @@ from helpers import (
 
 import alibi_plugin
 from alibi_plugin import UserError
-from alibi_plugin.checkpoints.reading import read_checkpoint, run_record
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import run_record
 
 STILL = "--lr 1e-12 --max-update 1"
 
@@ -349,9 +350,9 @@ def test_fine_tuning_takes_the_sizes_and_parts_that_are_not_typed(corpus, traine
     assert (config.attention_window, config.norm, config.kv_heads) == (None, "rms", 2)
 
 
-def test_fine_tuning_turns_a_stock_model_into_alibi_and_asks_about_any_other(corpus, trained, tmp_path):
-    stock = trained(STOCK_WIDTHS, arch="transformer_lm")
-    config = finetuned(corpus, tmp_path / "stock", stock)
+def test_fine_tuning_turns_an_upstream_model_into_alibi_and_asks_about_any_other(corpus, trained, tmp_path):
+    upstream = trained(UPSTREAM_WIDTHS, arch="transformer_lm")
+    config = finetuned(corpus, tmp_path / "upstream", upstream)
     assert (config.position, config.post_norm, config.width) == ("alibi", True, 32)
 
     t5 = trained("--position t5 --position-options buckets=8,max-distance=20")

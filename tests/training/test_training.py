@@ -22,7 +22,7 @@ from fairseq.trainer import Trainer
 from fairseq_cli import train
 from helpers import (
     ADAPTIVE,
-    STOCK_WIDTHS,
+    UPSTREAM_WIDTHS,
     alibi_lm,
     assert_same_weights,
     chain_text,
@@ -34,9 +34,9 @@ from helpers import (
     prepare_text,
     refusal,
     run_fairseq_train,
-    stock_preprocess,
     train_words,
     updates_of,
+    upstream_preprocess,
     weights,
     words_of,
 )
@@ -52,7 +52,7 @@ from alibi_plugin.positions import POSITIONS, Position
 from alibi_plugin.training import sizes
 from alibi_plugin.training.text import shared_vocabulary
 
-STOCK = f"--arch transformer_lm {STOCK_WIDTHS}"
+UPSTREAM = f"--arch transformer_lm {UPSTREAM_WIDTHS}"
 
 
 @pytest.fixture
@@ -116,7 +116,7 @@ def refused(batches, tmp_path, capsys):
         ("--decoder-embed-dim 1000000", "lower --decoder-layers"),
         (f"--decoder-embed-dim {10**12}", "lower --decoder-layers"),
         ("--decoder-layers 100000000", "lower --decoder-layers"),
-        (f"{STOCK} --decoder-layers 100000000", "lower --decoder-layers"),
+        (f"{UPSTREAM} --decoder-layers 100000000", "lower --decoder-layers"),
         ("--save-dir run-${JOB}", "expand it in the shell"),
         ("--fp16 --amp", "Cannot use fp16 and AMP together"),
         (
@@ -160,7 +160,7 @@ def test_a_corrupt_shard_is_refused_before_the_first_update(corpus, refused, tmp
 
 
 @pytest.mark.parametrize(
-    "flags", ["--sample-break-mode eos", "--sample-break-mode complete", f"{STOCK} --sample-break-mode complete_doc"]
+    "flags", ["--sample-break-mode eos", "--sample-break-mode complete", f"{UPSTREAM} --sample-break-mode complete_doc"]
 )
 def test_long_lines_are_cut_and_every_token_is_trained_on_and_validated(corpus, batches, tmp_path, flags):
     last = fairseq_train(corpus, tmp_path, flags, "--max-tokens 1024 --max-update 0 --max-epoch 1")
@@ -185,7 +185,7 @@ def test_a_line_of_over_65_535_tokens_keeps_its_size(tmp_path):
         *(f"--position {name}" for name in POSITIONS if name != "learned"),
         "--position learned --max-target-positions 100 --pointer",
         f"{ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
-        f"{STOCK} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
+        f"{UPSTREAM} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp",
         "--criterion label_smoothed_cross_entropy --label-smoothing 0.2",
     ],
 )
@@ -324,7 +324,7 @@ def test_a_checkpoint_computes_as_it_was_trained_after_its_methods_default_is_ed
 
 def test_the_authors_architecture_says_that_it_is_not_alibi_here(corpus, tmp_path, capsys, caplog):
     flags = (
-        f"--arch transformer_lm_wiki103 {STOCK_WIDTHS} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp"
+        f"--arch transformer_lm_wiki103 {UPSTREAM_WIDTHS} {ADAPTIVE} --criterion adaptive_loss --ddp-backend legacy_ddp"
     )
     notice = r"THIS IS NOT ALiBi.*sinusoidal positions.*use --arch transformer_lm_alibi_wiki103"
     alibi_lm("doctor --train", *train_words(corpus, tmp_path, flags))
@@ -359,9 +359,9 @@ def test_a_run_that_bypasses_the_plugins_steps_is_refused(corpus, tmp_path):
         train.main(parsed(options.get_training_parser, train_words(corpus, tmp_path)))
 
 
-def test_another_tasks_job_runs_as_in_stock_fairseq(texts, corpus, tmp_path):
+def test_another_tasks_job_runs_as_in_upstream_fairseq(texts, corpus, tmp_path):
     fairseq_train(corpus, tmp_path / "ours")
-    stock_preprocess(
+    upstream_preprocess(
         "--trainpref", texts / "valid.txt", "--validpref", texts / "test.txt", "--destdir", tmp_path / "data"
     )
     flags = (
