@@ -78,10 +78,10 @@ def words_in(line):
     return " ".join(re.findall(r"(?<![\w.])[^\W\d_]{2,}", line))
 
 
-def copy_modules(folder, first, count):
+def copy_smallest_modules(folder):
     folder.mkdir()
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"), key=lambda each: each.stat().st_size)
-    for module in modules[first : first + count]:
+    for module in modules[:70]:
         shutil.copyfile(module, folder / module.name)
 
 
@@ -95,7 +95,7 @@ def inputs(tmp_path_factory):
         if not folder.exists():
             made = tmp_path_factory.mktemp("inputs")
             patch.chdir(made)
-            patch.setattr(demo, "_copy_standard_library", lambda text: copy_modules(text, 0, 70))
+            patch.setattr(demo, "_copy_standard_library", copy_smallest_modules)
             alibi_lm("demo --updates 12")
             make_stand_ins(made)
             made.rename(folder)
