@@ -8,7 +8,7 @@ from fairseq import checkpoint_utils
 from fairseq.trainer import Trainer
 from omegaconf import ValidationError
 
-from alibi_plugin.checkpoints.checkpoint import count_layers
+from alibi_plugin.checkpoints.flags import count_layers
 from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.checkpoints.record import State, check_not_from_fork, check_vocabulary, saved_cfg, settings
 from alibi_plugin.compat.patching import Function, Overlay, patch, substitute

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from alibi_plugin.checkpoints.averaging import mean_of, moving_average
-from alibi_plugin.checkpoints.checkpoint import Checkpoint, recorded_flags, save_weights
+from alibi_plugin.checkpoints.checkpoint import Checkpoint, save_weights
+from alibi_plugin.checkpoints.flags import recorded_flags
 from alibi_plugin.data.corpus import first_shard
 from alibi_plugin.errors import UserError
 from alibi_plugin.files import built_aside

@@ -220,7 +220,9 @@ class AlibiModel(AlibiPreTrainedModel):
             raise UserError("this model's rotation can't start again within a row; pad the examples instead of packing")
         if layout.is_packed or recomputes:
             if given is not None or (use_cache and layout.is_packed):
-                raise UserError("a KV cache goes with neither packed examples nor gradient checkpointing; drop the cache")
+                raise UserError(
+                    "a KV cache goes with neither packed examples nor gradient checkpointing; drop the cache"
+                )
             return None
         if given is None and (self.config.use_cache and not trains if use_cache is None else use_cache):
             return AlibiCache(self.decoder.num_layers, len(layout.real))

@@ -16,7 +16,7 @@ from fairseq.criterions.cross_entropy import CrossEntropyCriterion
 from fairseq.criterions.label_smoothed_cross_entropy import LabelSmoothedCrossEntropyCriterion
 from fairseq.logging import metrics
 
-from alibi_plugin.checkpoints.checkpoint import upstream_position
+from alibi_plugin.checkpoints.flags import upstream_position
 from alibi_plugin.checkpoints.record import settings
 from alibi_plugin.compat.flags import RANGES, enforce
 from alibi_plugin.compat.parsing import our_architecture_for

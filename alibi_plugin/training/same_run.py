@@ -9,7 +9,7 @@ from typing import Any
 
 from fairseq.models import ARCH_MODEL_REGISTRY
 
-from alibi_plugin.checkpoints.checkpoint import model_flags, recorded_flags, saved_flags
+from alibi_plugin.checkpoints.flags import model_flags, recorded_flags, saved_flags
 from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.checkpoints.record import (
     State,

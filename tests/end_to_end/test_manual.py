@@ -12,13 +12,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from fairseq import options
-from helpers import BIN, ROOT, alibi_lm, chain_text, parsed
+from helpers import BIN, ROOT, alibi_lm, chain_text, copy_smallest_modules, parsed
 from random_models import their_model
 
 from alibi_plugin import cli
@@ -76,13 +75,6 @@ def reduced(code):
 def words_in(line):
     """Without the numbers, which depend on the size of the run."""
     return " ".join(re.findall(r"(?<![\w.])[^\W\d_]{2,}", line))
-
-
-def copy_smallest_modules(folder):
-    folder.mkdir()
-    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"), key=lambda each: each.stat().st_size)
-    for module in modules[:70]:
-        shutil.copyfile(module, folder / module.name)
 
 
 @pytest.fixture(scope="session")

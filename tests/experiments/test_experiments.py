@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import alibi_lm, evaluate, refusal, weights
+from helpers import alibi_lm, copy_smallest_modules, evaluate, refusal, weights
 
 import alibi_plugin
 from alibi_plugin.evaluation.results import Result
@@ -16,13 +16,7 @@ from alibi_plugin.reporting.comparison import Findings, report_comparison
 
 def test_the_demo_at_reduced_length(tmp_path, capsys, monkeypatch):
     """`make demo` is the full form, whose figures the README shows."""
-
-    def smaller_modules(folder, copy=demo._copy_standard_library):
-        copy(folder)
-        for module in sorted(folder.iterdir(), key=lambda each: each.stat().st_size)[60:]:
-            module.unlink()
-
-    monkeypatch.setattr(demo, "_copy_standard_library", smaller_modules)
+    monkeypatch.setattr(demo, "_copy_standard_library", copy_smallest_modules)
     alibi_lm("demo --updates 12 --out", tmp_path)
     printed, rows = capsys.readouterr().out, json.loads((tmp_path / "results.json").read_text())["results"]
     assert [(row["variant"], row["length"]) for row in rows] == [

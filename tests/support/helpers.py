@@ -27,6 +27,7 @@ from alibi_plugin import cli
 from alibi_plugin.checkpoints.reading import read_checkpoint
 from alibi_plugin.data.corpus import read_split
 from alibi_plugin.devices import Ranks
+from alibi_plugin.experiments import demo
 from alibi_plugin.models.flags import AlibiFlags
 from alibi_plugin.models.model import AlibiLanguageModel
 from alibi_plugin.positions import POSITIONS
@@ -258,3 +259,10 @@ class Unjoined(Ranks):
 
     def total(self, part):
         return part
+
+
+def copy_smallest_modules(folder, copy=demo._copy_standard_library):
+    """In place of the demo's whole text."""
+    copy(folder)
+    for module in sorted(folder.iterdir(), key=lambda each: each.stat().st_size)[70:]:
+        module.unlink()

@@ -10,7 +10,7 @@ import torch
 import transformers
 from helpers import TRAIN_LENGTH, WRAPPED, chain_text
 
-from alibi_plugin.checkpoints.checkpoint import recorded_flags
+from alibi_plugin.checkpoints.flags import recorded_flags
 from alibi_plugin.checkpoints.record import make_record
 from alibi_plugin.network import NetworkConfig, Transformer
 from alibi_plugin.options import SPECIALS
