@@ -47,7 +47,8 @@ read_arguments() {
     done
     ((${#folders[@]} == 2)) || fail "give DATA and SAVE_DIR; see --help"
     find_commands
-    visible_gpus=$("$(dirname "$(command -v alibi-lm)")/python" -c 'import torch; print(torch.cuda.device_count())')
+    python=$(dirname "$(command -v alibi-lm)")/python
+    visible_gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
     # A check with --gpus may be made where there are none, as on a login node.
     if ((visible_gpus)) || [[ -n $check && -n $gpus ]]; then precision=${precision:-$usual_precision}; fi
     gpus=${gpus:-$((visible_gpus ? visible_gpus : 1))}
@@ -58,6 +59,27 @@ read_arguments() {
 set_option() {
     local name=${1#--}
     printf -v "${name//-/_}" %s "$2"
+}
+
+# Whether the user's flags name Adam or, if they name no optimizer, the run in the save folder has Adam.
+uses_adam() {
+    local checkpoint optimizer
+    case " ${more_flags[*]-} " in
+        *" --optimizer"[\ =]"adam "*) return 0 ;;
+        *" --optimizer"[\ =]*) return 1 ;;
+    esac
+    # The last checkpoint may be damaged or gone, while the user steps back to another.
+    for checkpoint in "${folders[1]}"/checkpoint{_last,}*.pt; do
+        [[ -f $checkpoint ]] && optimizer=$(optimizer_of "$checkpoint" 2> /dev/null) && break
+    done
+    [[ ${optimizer:-} == adam ]]
+}
+
+optimizer_of() {
+    "$python" -Pc 'import pathlib, sys
+from alibi_plugin.checkpoints import reading, record
+state = reading.read_checkpoint(pathlib.Path(sys.argv[1]), verify=False)
+print(record.settings(record.saved_cfg(state), "optimizer")["_name"])' "$1"
 }
 
 # Sets `batch` and `update_freq` so that length × batch × update_freq × all GPUs = tokens_per_update.

@@ -1,5 +1,5 @@
 # @package _group_
-# examples/laptop.sh for fairseq-hydra-train:
+# examples/laptop.sh with Adam, for fairseq-hydra-train:
 #   fairseq-hydra-train --config-dir examples --config-name hydra task.data=demo/data checkpoint.save_dir=checkpoints/hydra
 common:
   user_dir: alibi_plugin

@@ -32,7 +32,9 @@ class MuonConfig(FairseqDataclass):
 def check_whole_matrices(cfg: Any) -> None:
     distributed, common = cfg.distributed_training, cfg.common
     if distributed.ddp_backend == "fully_sharded" or distributed.zero_sharding != "none":
-        raise UserError("--optimizer muon can't be sharded; drop --zero-sharding and --ddp-backend fully_sharded")
+        raise UserError(
+            "--optimizer muon can't be sharded; use --optimizer adam, or drop --zero-sharding and fully_sharded"
+        )
     if common.memory_efficient_fp16 or common.memory_efficient_bf16:
         raise UserError(
             "--optimizer muon needs weights in float32; use --bf16 or --fp16, not the memory-efficient kind"

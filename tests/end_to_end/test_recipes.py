@@ -1,13 +1,18 @@
 """The scripts and the recipes."""
 
+import itertools
 import math
 import os
 import random
 import re
+import shlex
 import subprocess
 
 import pytest
 from helpers import BIN, ROOT, SMALL, alibi_lm, evaluate, words_of
+
+from alibi_plugin.checkpoints.reading import read_checkpoint
+from alibi_plugin.checkpoints.record import updates_of
 
 SHORT = f"{SMALL} --max-update 2 --warmup-updates 1 --num-workers 0"
 
@@ -66,14 +71,14 @@ def many_words(tmp_path_factory):
         ("bookcorpus", "fp16", 9216, "--position rotary"),
         ("large", "fp16", 8192, ""),
         ("current", "bf16", 16_384, "--position fox"),
-        ("laptop", "fp32", 1024, ""),
+        ("laptop", "fp32", 2048, ""),
     ],
 )
 def test_recipes_train_at_reduced_size_in_their_precision_and_batches(
     many_words, tmp_path, recipe, precision, batch, flags
 ):
     tiny = "--decoder-layers 1 --decoder-embed-dim 16 --decoder-attention-heads 2 --log-format json --log-interval 1"
-    options = f"--precision {precision} --tokens-per-update {2 * batch if batch > 1024 else batch} --gpus 1"
+    options = f"--precision {precision} --tokens-per-update {2 * batch} --gpus 1"
     printed = script(f"examples/{recipe}.sh", many_words, tmp_path, options, "--", SHORT, tiny, flags)
     assert f"--max-tokens {batch} " in printed and (f"--{precision}" in printed) == (precision != "fp32")
     (row,) = evaluate(
@@ -82,6 +87,44 @@ def test_recipes_train_at_reduced_size_in_their_precision_and_batches(
     losses = [float(each) for each in re.findall(r'"(?:valid_)?loss": "(\S+)"', printed)]
     assert len(losses) > 2 and all(7.11 < loss * math.log(2) < 20 for loss in losses)
     assert losses[-1] == pytest.approx(math.log2(row["perplexity"]), abs=0.5)
+
+
+# As release 0.1's recipes had them.
+ADAM = {
+    "laptop": "--optimizer adam --adam-betas (0.9,0.98) --lr 3e-3 --lr-scheduler cosine --warmup-updates 300 "
+    "--max-update 3000 --max-tokens 1024 --update-freq 1",
+    "current": "--optimizer adam --adam-betas (0.9,0.95) --lr 6e-4 --lr-scheduler cosine --warmup-updates 250 "
+    "--max-update 5000 --max-tokens 16384 --update-freq 32 --min-lr 6e-5 --weight-decay 0.1",
+}
+
+
+def optimizer_flags(words):
+    names = re.findall(r"--\S+", ADAM["current"])
+    return {name: value.replace(" ", "") for name, value in itertools.pairwise(words) if name in names}
+
+
+def chosen_by(recipe, *parts):
+    printed = script(f"examples/{recipe}.sh", "--dry-run --gpus 1", *parts)
+    return optimizer_flags(shlex.split(printed.splitlines()[-1]))
+
+
+@pytest.mark.parametrize("recipe", ADAM)
+def test_our_recipes_take_muon_unless_they_are_asked_for_adam(recipe, tmp_path):
+    chosen = chosen_by(recipe, "data", tmp_path)
+    assert (chosen["--optimizer"], chosen["--lr-scheduler"]) == ("muon", "wsd")
+    assert chosen_by(recipe, "data", tmp_path, "-- --optimizer=adam") == optimizer_flags(ADAM[recipe].split())
+
+
+def test_a_run_that_began_with_adam_goes_on_with_it(many_words, tmp_path):
+    run, flags = tmp_path / "my run", f"{SHORT} --save-interval-updates 1 --disable-validation"
+    script("examples/laptop.sh", many_words, run, "--gpus 1 --", ADAM["laptop"], flags)
+    script("examples/laptop.sh", many_words, run, "--gpus 1 --", flags, "--max-update 3")
+    state = read_checkpoint(run / "checkpoint_last.pt")
+    assert (updates_of(state), state["cfg"]["optimizer"]["_name"]) == (3, "adam")
+    assert state["cfg"]["dataset"]["max_tokens"] == 1024
+    (run / "checkpoint_last.pt").unlink()
+    (run / "checkpoint_last.pt").write_text("damaged")
+    assert chosen_by("current", many_words, run) == optimizer_flags(ADAM["current"].split())
 
 
 def test_a_recipe_checks_its_real_size_without_training(many_words, tmp_path):
