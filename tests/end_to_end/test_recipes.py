@@ -78,7 +78,7 @@ def test_recipes_train_at_reduced_size_in_their_precision_and_batches(
     many_words, tmp_path, recipe, precision, batch, flags
 ):
     tiny = "--decoder-layers 1 --decoder-embed-dim 16 --decoder-attention-heads 2 --log-format json --log-interval 1"
-    options = f"--precision {precision} --tokens-per-update {2 * batch} --gpus 1"
+    options = f"--precision {precision} --tokens-per-update {2 * batch if batch > 2048 else batch} --gpus 1"
     printed = script(f"examples/{recipe}.sh", many_words, tmp_path, options, "--", SHORT, tiny, flags)
     assert f"--max-tokens {batch} " in printed and (f"--{precision}" in printed) == (precision != "fp32")
     (row,) = evaluate(
