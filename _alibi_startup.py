@@ -157,6 +157,19 @@ def _load_user_dir_early(module: "ModuleType") -> None:
     vars(module)["add_defaults"] = add_defaults_of_user_dir_too
 
 
+def _ask_for_user_dir(module: "ModuleType") -> None:
+    """Without the plugin, fairseq fails on our checkpoints with `KeyError: "'_name'"`."""
+    build_model = module.build_model
+
+    def build_known_model(cfg: "Any", *args: "Any", **kwargs: "Any") -> "Any":
+        name = getattr(cfg, "_name", None) or ""
+        if name.startswith("transformer_lm_alibi") and name not in module.ARCH_MODEL_REGISTRY:
+            raise SystemExit(f"error: the architecture {name} comes from a plugin; add --user-dir {PLUGIN}")
+        return build_model(cfg, *args, **kwargs)
+
+    vars(module)["build_model"] = build_known_model
+
+
 def _import_plugin_from(folder: str) -> None:
     import importlib.util
 
@@ -181,6 +194,7 @@ _BEFORE_IMPORT = {
 _AFTER_IMPORT = {
     "fairseq.dataclass.initialize": _load_user_dir_early,
     "fairseq.dataclass.utils": _read_new_unions,
+    "fairseq.models": _ask_for_user_dir,
     "fairseq.utils": _accept_plugin_as_user_dir,
     "hydra.core.plugins": _supply_find_module,
 }

@@ -87,6 +87,12 @@ def test_import_first_and_then_every_spelling_of_the_user_dir(tmp_path):
     assert "already imported" not in python(f"import alibi_plugin; {REGISTERED}; {USER_DIR}; {uses}", cwd=tmp_path)
 
 
+def test_a_forgotten_user_dir_is_named(corpus, trained):
+    printed = run("fairseq-eval-lm", corpus, "--gen-subset valid --path", trained(), status=1)
+    assert printed.endswith("comes from a plugin; add --user-dir alibi_plugin\n")
+    assert "Traceback" not in printed
+
+
 def test_a_checkouts_folder_wins_over_the_installed_copy(tmp_path):
     shutil.copytree(ROOT / "alibi_plugin", tmp_path / "checkout" / "alibi_plugin")
     code = f"{USER_DIR}; use(Namespace(user_dir='checkout/alibi_plugin')); {REGISTERED}"
