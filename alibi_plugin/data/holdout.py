@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _LARGEST_DOCUMENT = 0.21  # as a share of the text. A larger one is cut into runs of lines.
 _LEAST_OF_SHARE = 0.4  # a split that gets less by chance takes the next hashes too
+_NOTABLE_EXCESS = 0.1  # as a share of the text
 _RUN_GROWTH = 1 / 64
 _MOST_RUN_BYTES = 2**20
 _SHORT_TEXT_BYTES = 2**12
@@ -42,7 +43,15 @@ def hold_out(text: ScratchText, splits: list[str], share: float | None) -> dict[
     if not len(units):
         raise UserError("the text is too short to hold out a share of it; add text, or pass --valid and --test")
     edges["train"] = np.concatenate([[0, text.span.stop], *edges.values()])
-    return {split: _spans_between(each, text.span.path) for split, each in edges.items()}
+    spans = {split: _spans_between(each, text.span.path) for split, each in edges.items()}
+    _report_excess(1 - sum(span.size for span in spans["train"]) / text.span.size, share * len(splits))
+    return spans
+
+
+def _report_excess(held_out: float, wanted: float) -> None:
+    if held_out > wanted + _NOTABLE_EXCESS:
+        cause = "since documents stay whole; to hold out less, give a smaller text as --valid"
+        logger.warning("%.0f%% of the text is held out and not %.2g%%, %s", 100 * held_out, 100 * wanted, cause)
 
 
 def _spans_between(edges: np.ndarray, path: Path) -> list[Span]:

@@ -47,6 +47,15 @@ def prepared(tmp_path, files, *flags):
     return read_manifest(tmp_path / "out")
 
 
+@pytest.mark.parametrize(("books", "warns"), [(6, True), (100, False)])
+def test_holding_out_far_more_than_was_asked_is_reported(tmp_path, caplog, books, warns):
+    manifest = prepared(tmp_path, {f"{book}.txt": chain_text(200, book) for book in range(books)})
+    tokens = {split: counts["tokens"] for split, counts in manifest["splits"].items()}
+    shares = re.findall(r"(\d+)% of the text is held out and not 4%", caplog.text)
+    expected = [100 - 100 * tokens["train"] / sum(tokens.values())] * warns
+    assert [int(share) for share in shares] == pytest.approx(expected, abs=1)
+
+
 def rows(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts)
 
