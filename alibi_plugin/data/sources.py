@@ -71,7 +71,7 @@ def _by_split(files: list[InputFile], root: Path, ignore_names: bool) -> Files:
     if not any(map(_splits_in, paths)):
         return {"train": files}
     for name in sorted(file.name for file in set(files).difference(texts)):
-        logger.info("%s is taken for no text, and left out", name)
+        logger.info("%s is left out, since its name is not that of a text", name)
     pairs = list(zip(texts, splits, strict=True))
     return {split: [file for file, its in pairs if its == split] for split in SPLITS if split in splits}
 

@@ -70,7 +70,7 @@ class Comparison:
             self._train(threads)
             scorings = [(run, each) for run in self.runs for each in self._scorings(run).values()]
             unscored = [each for run, each in scorings if not _is_done(each, run.checkpoint)]
-            logger.info("scoring %d of %d sweeps", len(unscored), len(scorings))
+            logger.info("scoring: %d of %d steps are left", len(unscored), len(scorings))
             run_commands(unscored, "scoring", jobs, threads)
             return self._findings()
 

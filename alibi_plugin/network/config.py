@@ -243,8 +243,13 @@ class NetworkConfig:
         if not re.fullmatch(r"[\[(]?\s*[1-9]\d*(\s*,\s*[1-9]\d*)*,?\s*[\])]?", text):
             raise UserError(f"adaptive cut-offs must be whole numbers such as 20000,60000, not {text!r}")
         cutoffs = [int(number) for number in re.findall(r"\d+", text)]
-        if cutoffs != sorted(set(cutoffs)) or cutoffs[-1] > words:
-            raise UserError(f"{flag(name)} {text} must rise, and stay within the dictionary's {words} words")
+        if cutoffs != sorted(set(cutoffs)):
+            raise UserError(f"{flag(name)} {text} must be in increasing order")
+        if cutoffs[-1] > words:
+            raise UserError(
+                f"{flag(name)} {text} exceeds the dictionary's {words} words; give lower cut-offs "
+                "(a wiki103 --arch sets both --adaptive-input-cutoff and --adaptive-softmax-cutoff)"
+            )
         return sorted({0, *cutoffs, words})
 
     def _check_choices(self) -> None:

@@ -18,7 +18,7 @@ def print_results(results: list[Result]) -> None:
 
 def _explain_missing_intervals(results: Sequence[Result]) -> None:
     if any(row.tokens and row.interval is None for row in results):
-        print(f"There are no intervals, since those need a text of {FEWEST_FOR_AN_INTERVAL:,} tokens.")
+        print(f"There are no intervals, since those need a text of at least {FEWEST_FOR_AN_INTERVAL:,} tokens.")
 
 
 def warn_of_notes(results: Sequence[Result]) -> None:

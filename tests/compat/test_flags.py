@@ -222,7 +222,7 @@ def test_a_missing_flag_is_named(corpus, flags, message):
         ("--decoder-layers-to-keep 1", "no model to prune"),
         (f"{UPSTREAM} --max-target-positions 8", "only 8 fit"),
         (f"{UPSTREAM} --decoder-attention-heads 5", "must be a multiple"),
-        (f"{UPSTREAM} --adaptive-input --adaptive-input-cutoff 40,20", "must rise"),
+        (f"{UPSTREAM} --adaptive-input --adaptive-input-cutoff 40,20", "increasing order"),
         (f"{UPSTREAM_ADAPTIVE} --criterion label_smoothed_cross_entropy", "label smoothing can't"),
     ],
 )

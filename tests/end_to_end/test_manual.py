@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from string import Template
 from typing import NamedTuple
 
 import pytest
@@ -146,12 +147,16 @@ def dry_run(program, *words):
 @pytest.mark.parametrize("page", [page for page in PAGES if steps_of(page)])
 def test_a_pages_code_runs(page, inputs, tmp_path):
     shutil.copytree(inputs, tmp_path, dirs_exist_ok=True)
+    variables = {}
     for step in steps_of(page):
         if step.can_run and page not in MEASUREMENTS:
             run_step(step, tmp_path)
             continue
         for line in step.code.replace("\\\n", " ").splitlines():
-            if words := shlex.split(line, comments=True):
+            words = shlex.split(Template(line).substitute(variables), comments=True)
+            if assigned := re.match(r"(\w+)=", line):
+                variables[assigned[1]] = words[0].removeprefix(assigned[0])
+            elif words:
                 dry_run(*words)
 
 
