@@ -27,7 +27,7 @@ def print_table(rows: Sequence[dict[str, str]], text_columns: int = 1) -> None:
 
 
 def number(value: float | None, digits: int = 2) -> str:
-    return "" if value is None else f"{value:,.{digits}f}"
+    return "" if value is None else f"{value:z,.{digits}f}"
 
 
 def interval(bounds: Sequence[float] | None, digits: int = 2) -> str:

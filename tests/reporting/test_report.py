@@ -258,6 +258,11 @@ def test_results_without_a_hash_of_the_settings_are_averaged_only_under_one_name
     assert [each["seeds"] for each in found] == ["2", "1"]
 
 
+def test_a_difference_that_rounds_to_zero_has_no_sign(tmp_path):
+    reported(tmp_path, [row("a.pt", 20.0, seed=1, label="a"), row("b.pt", 19.9999, seed=1, label="b")], "--baseline a")
+    assert "| b | 0.000 |" in (tmp_path / "out.md").read_text()
+
+
 def test_a_baseline_pairs_by_seed(tmp_path, capsys):
     base = [row(f"a{seed}", 100.0 * seed, seed=seed, label="base") for seed in (1, 2, 3, 4)]
     other = [row(f"b{seed}", 100.0 * seed - 10 - seed, seed=seed, label="new") for seed in (3, 1, 2, 9)]
