@@ -29,7 +29,9 @@ class Command:
 
 
 def run_commands(commands: Sequence[Command], label: str, jobs: int = 1, threads: int | None = None) -> None:
-    environment = os.environ | {"PYTHONUNBUFFERED": "1"} | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+    environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+    if threads:  # torch lets the second variable, which clusters often set, override the first
+        environment |= {"OMP_NUM_THREADS": str(threads), "MKL_NUM_THREADS": str(threads)}
     lifeline, our_end = os.pipe()  # the commands end when we close it, or die
     pool = ThreadPoolExecutor(jobs)
     with progress(label, sum(each.updates for each in commands), bool(commands)) as advance:

@@ -175,3 +175,13 @@ def test_compare_sweeps_any_flag_under_the_users_labels(corpus, tmp_path, capsys
 def test_compares_mistakes_get_one_line_and_write_nothing(corpus, tmp_path, capsys, flags, message):
     assert message in refusal(capsys, "compare", corpus, "--out", tmp_path / "out", flags)
     assert not (tmp_path / "out").exists()
+
+
+def test_jobs_share_the_cores_whatever_threads_the_environment_asks_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("MKL_NUM_THREADS", "2")
+    (tmp_path / "counting").mkdir()
+    (tmp_path / "counting/__init__.py").write_text("import torch; print('threads:', torch.get_num_threads())")
+    words = ["fairseq-train", "--user-dir", str(tmp_path / "counting"), "--save-dir", str(tmp_path), "--help"]
+    command = compare.Command(words, tmp_path / "log")
+    compare.run_commands([command], "counting", jobs=2, threads=1)
+    assert "threads: 1\n" in command.log.read_text()
