@@ -26,7 +26,7 @@ from alibi_plugin.experiments import demo
 
 PAGES = sorted(str(page.relative_to(ROOT)) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 # Their commands take hours.
-MEASUREMENTS = ("docs/results.md", "docs/replication.md", "docs/probe-results.md", "docs/performance.md")
+MEASUREMENTS = ("docs/results.md", "docs/probe-results.md", "docs/performance.md")
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```\n", re.M | re.S)
 UPDATES = re.compile(r"(--(?:max-update|updates|warmup-updates|save-interval-updates) |checkpoint_1_)(\d+)")
 SMALLER = {
