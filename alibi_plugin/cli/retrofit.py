@@ -41,14 +41,18 @@ def run(args: Namespace) -> None:
     from alibi_plugin.interop.retrofit import MODEL, Retrofit
     from alibi_plugin.reporting.tables import number, print_table
 
-    before, after = Retrofit(args.path, args.text, args.out, args.length, args.updates, tuple(args.flags)).carry_out()
+    retrofit = Retrofit(args.path, args.text, args.out, args.length, args.updates, tuple(args.flags))
+    before, after = retrofit.carry_out()
     print(f"Perplexity on {after[0].tokens:,} held-out tokens, in windows that don't overlap")
     perplexities = {row.length: number(row.perplexity) for row in before}
     cells = ((f"{row.length:,}", perplexities.get(row.length, "n/a"), number(row.perplexity)) for row in after)
     print_table([dict(zip(("length", "before", "after"), row, strict=True)) for row in cells], text_columns=0)
-    print(f"\n{_verdict(before, after)}\nWrote {args.out / MODEL}. To see how far back it retrieves, run:")
-    model, lengths = shlex.quote(str(args.out / MODEL)), f"{before[-1].length},{after[-1].length}"
-    print(f"alibi-lm context --path {model} --text OTHER_TEXT --lengths {lengths} --depths 0,0.5,1")
+    print(f"\n{_verdict(before, after)}\nWrote {args.out / MODEL}.")
+    lengths = [str(row.length) for row in after if 2 * row.length <= row.tokens]  # the rest of the text has the targets
+    if len(lengths) > 1:
+        words = ["alibi-lm", "context", str(retrofit.data), "--path", str(args.out / MODEL)]
+        words += ["--lengths", ",".join(lengths), "--targets", "512", "--depths", "0,0.5,1"]
+        print(f"To see how far back the model retrieves, run:\n{shlex.join(words)}")
 
 
 def _nll(row: "Result") -> float:

@@ -34,12 +34,13 @@ MODEL = "model.pt"
 _MARKER = "retrofit.json"
 _SETTINGS = "--length, --updates or training flags"
 _TOKENS_PER_UPDATE = 512
+_WARMUP_UPDATES = 15  # or a quarter of a short run
 _SAMPLE = (8, 256)  # windows and tokens, from which the sinks and slopes start
 _SCORED_TOKENS = 2**14
 _TRAINING = """
     --user-dir alibi_plugin --task language_modeling --freeze-embeddings --dropout 0
     --optimizer adam --adam-betas (0.9,0.95)
-    --lr 1e-4 --lr-scheduler wsd --warmup-updates 15 --decay-share 0.5 --clip-norm 1 --required-batch-size-multiple 1
+    --lr 1e-4 --lr-scheduler wsd --decay-share 0.5 --clip-norm 1 --required-batch-size-multiple 1
     --save-interval-updates 50 --keep-interval-updates 1 --no-epoch-checkpoints --disable-validation --log-interval 5
     --distributed-world-size 1 --num-workers 0
 """.split()  # noqa: SIM905
@@ -64,10 +65,9 @@ class Retrofit:
             original = Checkpoint.open(self._original)
             retrofitting.check_suits(original.config, str(self.path))
             length, updates = self._budget(original)
-            self._run(
-                "2/5 preparing", self._data, "prepare", self.text, "--srcdict", self._original, "--destdir", self._data
-            )
-            original.vocabulary.check_same_as(Vocabulary.from_folder(first_shard(self._data)))
+            flags = ("--srcdict", self._original, "--destdir", self.data)
+            self._run("2/5 preparing", self.data, "prepare", self.text, *flags)
+            original.vocabulary.check_same_as(Vocabulary.from_folder(first_shard(self.data)))
             if not (self.out / MODEL).exists():
                 self._make_model(original, length, updates)
             return self._scores(_limit(original), length)
@@ -77,7 +77,7 @@ class Retrofit:
         return self.out / "original.pt" if is_pretrained(self.path) else self.path
 
     @property
-    def _data(self) -> Path:
+    def data(self) -> Path:
         return Path(self.text) if Path(self.text, DICTIONARY).is_file() else self.out / "data"
 
     def _check_folder(self) -> None:
@@ -128,21 +128,22 @@ class Retrofit:
         if not (run / "checkpoint_last.pt").exists():
             added = f"a window of {length:,} tokens" if position == "rotary" else "slopes"
             logger.info("3/5 adding sinks and %s", added)
-            _write_start(original, self._data, length, "--pointer" in self.training_flags, start)
+            _write_start(original, self.data, length, "--pointer" in self.training_flags, start)
         if not updates:
             return
         length *= 2 if position == "rotary" else 1  # its sinks act only beyond the window
         logger.info("4/5 training for %d updates, on samples of %d tokens", updates, length)
-        words: list[object] = [self._data, "--arch", ARCHITECTURE, "--position", position, *_TRAINING]
+        words: list[object] = [self.data, "--arch", ARCHITECTURE, "--position", position, *_TRAINING]
         words += ["--tokens-per-sample", length, "--max-tokens", max(length, _TOKENS_PER_UPDATE)]
-        words += ["--max-update", updates, "--finetune-from-model", start, "--save-dir", run, *self.training_flags]
+        words += ["--max-update", updates, "--warmup-updates", min(_WARMUP_UPDATES, updates // 4)]
+        words += ["--finetune-from-model", start, "--save-dir", run, *self.training_flags]
         run_commands([Command(["fairseq-train", *map(str, words)], self.out / "log.txt", updates)], "training")
         if not (trained := Checkpoint.open(run / "checkpoint_last.pt")).finished:
             raise UserError("training was stopped before its end; repeat the command to resume it")
         trained.save_for_plugin(self.out / MODEL)
 
     def _scores(self, limit: int, length: int) -> tuple[list[Result], list[Result]]:
-        tokens = len(read_split(self._data, "valid", max(_SCORED_TOKENS, 4 * min(limit, _SCORED_TOKENS))).ids)
+        tokens = len(read_split(self.data, "valid", max(_SCORED_TOKENS, 4 * min(limit, _SCORED_TOKENS))).ids)
         within = {min(each, limit, tokens) for each in (length, limit)}
         beyond = {min(4 * limit, tokens), *(each for each in (length, 16 * limit) if each <= tokens)}
         found = []
@@ -151,7 +152,7 @@ class Retrofit:
             if path.exists() and not json.loads(path.read_bytes())["complete"]:
                 path.unlink()
             flags = ("--path", model, "--lengths", shown, "--first-tokens", tokens, "--json", path)
-            self._run(f"5/5 scoring, {name}", path, "eval", self._data, *flags)
+            self._run(f"5/5 scoring, {name}", path, "eval", self.data, *flags)
             found.append(read_results(path))
         return found[0], found[1]
 

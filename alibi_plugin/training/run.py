@@ -154,6 +154,8 @@ class Run:
             logger.warning("%s %s with other settings: %s", verb, start.path, changes)
         if start.has_average and not self.cfg.ema.store_ema:
             logger.warning("%s has EMA weights, which new checkpoints will lack without --store-ema", start.path)
+        if self.cfg.common.fp16 and not self.trainer.cuda:
+            logger.warning("this run is on a CPU, where --fp16 is usually many times slower; remove that flag")
         if notice := checks.upstream_model_notice(self.cfg):
             logger.warning("\n%s\n%s\n%s", "!" * 80, notice, "!" * 80)
 

@@ -2,6 +2,8 @@
 
 import json
 import math
+import re
+import shlex
 from statistics import fmean
 
 import numpy as np
@@ -226,6 +228,16 @@ def test_training_reaches_beyond_the_limit_or_the_window(converted, tmp_path, ca
     before, after = scores(tmp_path / "out", "before"), scores(tmp_path / "out", "after")
     change = math.expm1(after[max(after)] - min(before.values()))
     assert length in after and f"{change:+.1%} at {max(after):,}" in capsys.readouterr().out
+
+
+def test_a_short_run_reaches_its_rate_and_the_suggested_command_runs(tmp_path, texts, capsys):
+    their_model(tmp_path / "model", "gpt2", **KINDS["gpt2"])
+    out = tmp_path / "out"
+    alibi_lm("retrofit --path", tmp_path / "model", "--text", texts, "--out", out, "--length 16 --updates 10 -- --cpu")
+    assert re.search(r'\blr[="]+(: ")?0\.0001\b', (out / "log.txt").read_text())
+    program, *words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    alibi_lm(*words)
+    assert program == "alibi-lm" and "depth" in capsys.readouterr().out
 
 
 def test_it_says_when_the_text_is_too_short_to_pass_the_limit(tmp_path, texts, capsys):

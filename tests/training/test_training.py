@@ -334,6 +334,12 @@ def test_the_authors_architecture_says_that_it_is_not_alibi_here(corpus, tmp_pat
     assert re.search(notice, caplog.text)
 
 
+@pytest.mark.parametrize("flags", ["", "--fp16 --fp16-init-scale 1"])
+def test_fp16_on_a_cpu_is_called_slow(corpus, tmp_path, caplog, flags):
+    fairseq_train(corpus, tmp_path, flags)
+    assert ("--fp16 is usually many times slower" in caplog.text) == bool(flags)
+
+
 def test_timing_makes_real_updates_writes_nothing_and_counts_the_validations(corpus, batches, tmp_path, capsys):
     flags = (
         "--max-tokens 2304 --max-update 1000 --save-interval-updates 100 --valid-lengths 64 --tensorboard-logdir",
