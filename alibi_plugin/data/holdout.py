@@ -45,7 +45,16 @@ def hold_out(text: ScratchText, splits: list[str], share: float | None) -> dict[
     edges["train"] = np.concatenate([[0, text.span.stop], *edges.values()])
     spans = {split: _spans_between(each, text.span.path) for split, each in edges.items()}
     _report_excess(1 - sum(span.size for span in spans["train"]) / text.span.size, share * len(splits))
+    _report_passages(edges["train"], text)
     return spans
+
+
+def _report_passages(edges: np.ndarray, text: ScratchText) -> None:
+    """A reader might take the held-out text for unseen books."""
+    documents = text.documents()
+    if not np.isin(edges, np.r_[0, text.span.stop, documents["start"], documents["stop"]]).all():
+        remedy = "to validate on a whole document, give it as --valid"
+        logger.info("the held-out text has passages that were cut out of long training documents; %s", remedy)
 
 
 def _report_excess(held_out: float, wanted: float) -> None:

@@ -131,7 +131,7 @@ class Transformer(nn.Module):
         if limit is not None and length > limit:
             raise UserError(
                 f"--position {self.config.position} has a table of {limit} positions and can't take {length} "
-                f"tokens; use at most {limit}, or train with a larger --max-target-positions"
+                f"tokens; use at most {limit}, train with a larger --max-target-positions, or run `alibi-lm retrofit`"
             )
 
     def lasting_reaches(self) -> list[int | None]:

@@ -11,7 +11,8 @@ logger = logging.getLogger(__name__)
 
 
 def print_results(results: list[Result]) -> None:
-    print_table([_eval_columns(result) for result in results], text_columns=2)
+    updates_differ = len({result.updates for result in results} - {None}) > 1
+    print_table([_eval_columns(result, updates_differ) for result in results], text_columns=2)
     _explain_missing_intervals(results)
     warn_of_notes(results)
 
@@ -29,10 +30,11 @@ def warn_of_notes(results: Sequence[Result]) -> None:
         logger.warning("%s", note)
 
 
-def _eval_columns(result: Result) -> dict[str, str]:
+def _eval_columns(result: Result, with_updates: bool) -> dict[str, str]:
     return {
         "checkpoint": result.checkpoint,
         "position": result.method,
+        "updates": number(result.updates, 0) if with_updates else "",
         "trained": result.trained_at if result.train_length else "",
         "length": f"{result.length} (beyond the text)" if result.beyond_text else str(result.length),
         "stride": str(result.stride or "stream"),

@@ -95,7 +95,11 @@ class Run:
                 self.before_first_update.enter_context(checks.fairseqs_errors_in_one_line())
                 main(self.cfg)
             self.finish()
-        if self.line.bar is not None and not self.cfg.checkpoint.no_save:
+        if self.cfg.checkpoint.no_save or not distributed_utils.is_master(self.cfg.distributed_training):
+            return
+        if updates := self.start.folder.updates_of_best():
+            logger.info("%s is from update %d", self.start.folder.best.name, updates)
+        if self.line.bar is not None:
             print(f"The checkpoints are in {self.cfg.checkpoint.save_dir}.")
 
     @contextmanager

@@ -58,6 +58,10 @@ class SaveFolder:
     def best_checkpoints(self) -> list[Path]:
         return self.checkpoints(_BEST)
 
+    def updates_of_best(self) -> int:
+        """0 if there is no best checkpoint."""
+        return _updates(self.best)
+
     def later_than(self, epoch: int, updates: int) -> list[Path]:
         """The numbered checkpoints that a run would write over or delete, if it went on from there."""
 

@@ -56,6 +56,13 @@ def test_holding_out_far_more_than_was_asked_is_reported(tmp_path, caplog, books
     assert [int(share) for share in shares] == pytest.approx(expected, abs=1)
 
 
+@pytest.mark.parametrize("books", [1, 4, 6])
+def test_cutting_documents_is_reported(tmp_path, caplog, books):
+    caplog.set_level("INFO")
+    files = prepared(tmp_path, {f"{book}.txt": chain_text(200, book) for book in range(books)})["files"]
+    assert ("passages that were cut" in caplog.text) == bool({*files["valid"]} & {*files["train"]}) == (books < 5)
+
+
 def rows(texts):
     return "".join(json.dumps({"text": text}) + "\n" for text in texts)
 

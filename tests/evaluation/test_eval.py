@@ -117,6 +117,17 @@ def test_several_checkpoints_give_a_table_json_plots_and_token_scores(corpus, tr
     assert [row.as_json()["nll"] for row in read_results(tmp_path / "scores.json")] == [row["nll"] for row in rows]
 
 
+@pytest.mark.parametrize(
+    ("flags", "cells"), [("", ["trained", "16", "16"]), ("--max-update 2", ["updates", "30", "2"])]
+)
+def test_updates_are_shown_if_they_differ(corpus, trained, capsys, flags, cells):
+    paths = [trained(), trained(flags or "--position learned")]
+    capsys.readouterr()
+    alibi_lm("eval", corpus, "--lengths 16 --path", *paths)
+    header, _, first, second, *_ = capsys.readouterr().out.splitlines()
+    assert [line.split()[2] for line in (header, first, second)] == cells
+
+
 def test_loss_by_position_groups_the_token_losses(corpus, trained):
     (row,) = alibi_plugin.load(trained()).evaluate(corpus, lengths=[6])
     assert [(each["first"], each["last"]) for each in row.loss_by_position] == [(1, 1), (2, 2), (3, 4), (5, 6)]

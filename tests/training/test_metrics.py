@@ -29,9 +29,10 @@ def test_a_terminal_shows_one_line_for_the_whole_run(corpus, tmp_path):
         while chunk := os.read(ours, 4096):
             shown += chunk
     assert process.wait() == 0, shown
-    assert shown.count(b"\n") == 3, shown
-    first, bar, last = shown.decode().strip().split("\r\n")
+    assert shown.count(b"\n") == 4, shown
+    first, bar, best, last = shown.decode().strip().split("\r\n")
     assert first.startswith("Training") and last == f"The checkpoints are in {tmp_path}."
+    assert best.endswith("checkpoint_best.pt is from update 12")
     assert re.search(
         r"100%.*update 12 of 12, loss \d\.\d\d, valid \d\.\d\d, at 64 \d\.\d\d, 00:00 left", bar.split("\r")[-1]
     )

@@ -201,7 +201,8 @@ def test_the_losses_at_each_length_are_those_of_eval_and_change_no_weight(corpus
     assert_same_weights(last, fairseq_train(corpus, tmp_path / "plain", flags, "--disable-validation"))
 
 
-def test_a_longer_length_can_choose_the_best_checkpoint(corpus, tmp_path):
+def test_a_longer_length_can_choose_the_best_checkpoint(corpus, tmp_path, caplog):
+    caplog.set_level("INFO")
     flags = "--position sinusoidal --valid-lengths 400 --save-interval-updates 4 --max-update 48 --lr 0.03"
     fairseq_train(corpus, tmp_path, flags, "--best-checkpoint-metric loss_400")
     best = {
@@ -209,6 +210,7 @@ def test_a_longer_length_can_choose_the_best_checkpoint(corpus, tmp_path):
         for length in (16, 400)
     }
     assert updates_of(tmp_path / "checkpoint_best.pt") == best[400] != best[16]
+    assert f"checkpoint_best.pt is from update {best[400]}\n" in caplog.text
 
 
 def test_training_rows_hold_the_mean_loss_since_the_last_one(corpus, tmp_path):
