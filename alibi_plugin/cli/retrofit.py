@@ -48,11 +48,11 @@ def run(args: Namespace) -> None:
     cells = ((f"{row.length:,}", perplexities.get(row.length, "n/a"), number(row.perplexity)) for row in after)
     print_table([dict(zip(("length", "before", "after"), row, strict=True)) for row in cells], text_columns=0)
     print(f"\n{_verdict(before, after)}\nWrote {args.out / MODEL}.")
-    lengths = [str(row.length) for row in after if 2 * row.length <= row.tokens]  # the rest of the text has the targets
+    lengths = [str(row.length) for row in after if 1.25 * row.length <= row.tokens]  # with room for the targets
     if len(lengths) > 1:
-        words = ["alibi-lm", "context", str(retrofit.data), "--path", str(args.out / MODEL)]
+        words = ["alibi-lm", "context", str(retrofit.data), "--path", str(retrofit.original), str(args.out / MODEL)]
         words += ["--lengths", ",".join(lengths), "--targets", "512", "--depths", "0,0.5,1"]
-        print(f"To see how far back the model retrieves, run:\n{shlex.join(words)}")
+        print(f"To see how far back the two models retrieve, run:\n{shlex.join(words)}")
 
 
 def _nll(row: "Result") -> float:

@@ -61,11 +61,11 @@ class Retrofit:
         with only_writer(self.out, f"another retrofit is running in {self.out}; wait for it, or choose another --out"):
             self._claim()
             if is_pretrained(self.path):
-                self._run("1/5 converting", self._original, "convert", "--path", self.path, "--out", self._original)
-            original = Checkpoint.open(self._original)
+                self._run("1/5 converting", self.original, "convert", "--path", self.path, "--out", self.original)
+            original = Checkpoint.open(self.original)
             retrofitting.check_suits(original.config, str(self.path))
             length, updates = self._budget(original)
-            flags = ("--srcdict", self._original, "--destdir", self.data)
+            flags = ("--srcdict", self.original, "--destdir", self.data)
             self._run("2/5 preparing", self.data, "prepare", self.text, *flags)
             original.vocabulary.check_same_as(Vocabulary.from_folder(first_shard(self.data)))
             if not (self.out / MODEL).exists():
@@ -73,7 +73,7 @@ class Retrofit:
             return self._scores(_limit(original), length)
 
     @property
-    def _original(self) -> Path:
+    def original(self) -> Path:
         return self.out / "original.pt" if is_pretrained(self.path) else self.path
 
     @property
@@ -147,7 +147,7 @@ class Retrofit:
         within = {min(each, limit, tokens) for each in (length, limit)}
         beyond = {min(4 * limit, tokens), *(each for each in (length, 16 * limit) if each <= tokens)}
         found = []
-        for name, model, lengths in (("before", self._original, within), ("after", self.out / MODEL, within | beyond)):
+        for name, model, lengths in (("before", self.original, within), ("after", self.out / MODEL, within | beyond)):
             path, shown = self.out / f"{name}.json", ",".join(map(str, sorted(lengths)))
             if path.exists() and not json.loads(path.read_bytes())["complete"]:
                 path.unlink()
