@@ -28,7 +28,8 @@ _SHORT_TEXT_BYTES = 2**12
 def hold_out(text: ScratchText, splits: list[str], share: float | None) -> dict[str, list[Span]]:
     """The valid split takes the lowest `share` of the hashes, the test split the highest, and "train" the rest."""
     share = share or min(DEFAULT_SHARE, MOST_HELD_OUT_BYTES / text.span.size)
-    units = _units(text)
+    documents = text.documents()
+    units = _units(text, documents)
     units = units[np.argsort(units["hash"], kind="stable")]
     has_long_unit = (units["stop"] - units["start"]).max() > _SHORT_TEXT_BYTES
     edges = {}
@@ -45,14 +46,13 @@ def hold_out(text: ScratchText, splits: list[str], share: float | None) -> dict[
     edges["train"] = np.concatenate([[0, text.span.stop], *edges.values()])
     spans = {split: _spans_between(each, text.span.path) for split, each in edges.items()}
     _report_excess(1 - sum(span.size for span in spans["train"]) / text.span.size, share * len(splits))
-    _report_passages(edges["train"], text)
+    _report_passages(edges["train"], documents, text.span.stop)
     return spans
 
 
-def _report_passages(edges: np.ndarray, text: ScratchText) -> None:
+def _report_passages(edges: np.ndarray, documents: np.ndarray, end: int) -> None:
     """A reader might take the held-out text for unseen books."""
-    documents = text.documents()
-    if not np.isin(edges, np.r_[0, text.span.stop, documents["start"], documents["stop"]]).all():
+    if not np.isin(edges, np.r_[0, end, documents["start"], documents["stop"]]).all():
         remedy = "to validate on a whole document, give it as --valid"
         logger.info("the held-out text has passages that were cut out of long training documents; %s", remedy)
 
@@ -69,8 +69,7 @@ def _spans_between(edges: np.ndarray, path: Path) -> list[Span]:
     return [Span(path, start, stop) for start, stop in places[counts == 1].reshape(-1, 2).tolist()]
 
 
-def _units(text: ScratchText) -> np.ndarray:
-    documents = text.documents()
+def _units(text: ScratchText, documents: np.ndarray) -> np.ndarray:
     is_large = documents["stop"] - documents["start"] > min(_LARGEST_DOCUMENT * text.span.size, MOST_HELD_OUT_BYTES)
     runs = [run for start, stop, _ in documents[is_large].tolist() for run in _runs(text, start, stop)]
     return np.concatenate([documents[~is_large], np.array(runs, DOCUMENT)])
